@@ -1,0 +1,1 @@
+"""Reading rows, rendering chats into priced fields, and finding what to protect."""

@@ -1,0 +1,30 @@
+"""A row as the model sees it: one text, divided into priced fields."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class Document:
+    parts: tuple[tuple[str, str], ...]
+    """(field, text) in order. An assistant part is one whole answer, with its end-of-turn token."""
+    chat: bool = False
+
+    @property
+    def text(self) -> str:
+        return "".join(text for _, text in self.parts)
+
+    def spans(self) -> Iterator[tuple[str, int, int]]:
+        """(field, start, end) of each part, in characters."""
+        start = 0
+        for field, text in self.parts:
+            yield field, start, start + len(text)
+            start += len(text)
+
+    def answers(self) -> list[tuple[int, int]]:
+        return [(start, end) for field, start, end in self.spans() if field == "assistant"]
+
+    def map(self, change: Callable[[str], str]) -> Document:
+        return Document(tuple((field, change(text)) for field, text in self.parts), self.chat)

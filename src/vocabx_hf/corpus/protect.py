@@ -1,0 +1,169 @@
+"""Judge each key in the answers: is its value structure, a decision, a copy, or free text?"""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+import regex
+
+from vocabx_hf.corpus.document import Document
+from vocabx_hf.corpus.privacy import private_spans
+from vocabx_hf.corpus.values import BARE_KEY, Form, Value, scan
+from vocabx_hf.errors import VocabXError
+from vocabx_hf.options import Options
+
+MAX_DECISIONS = 1024
+MAX_DECISION_BYTES = 200
+_MAX_KEYS = 256
+_MIN_USES = 4
+_FEW_VALUES = 12
+_SHORT_VALUE = 40
+# Prose holds the odd tag or colon; a format holds it in at least this share of the answers.
+_MIN_SHARE: dict[Form, float] = {"tag": 0.02, "line": 0.05, "bare": 0.5}
+
+
+@dataclass(frozen=True)
+class Finding:
+    key: str
+    kind: str
+    """decision, copy, structure or free."""
+    reason: str
+    n_uses: int
+    spellings: frozenset[tuple[Form, str]]
+    """Each (form, lead) that the key was seen with."""
+    decisions: frozenset[tuple[Form, str, str]]
+    """(form, lead, text) of each value that gets a token."""
+
+    @property
+    def is_protected(self) -> bool:
+        return self.kind in ("decision", "copy")
+
+
+@dataclass
+class _Evidence:
+    seen: Counter[tuple[Form, str, str]] = field(default_factory=Counter)
+    by_place: Counter[tuple[int, str]] = field(default_factory=Counter)
+    n_copied: int = 0
+    n_offered: int = 0
+    """Uses where the prompt holds another of the key's values too: it lists the options."""
+    last_other: str = ""
+    last: str = ""
+
+    def add(self, value: Value, place: int, request: str, instructions: str) -> None:
+        self.seen[value.form, value.lead, value.text] += 1
+        self.by_place[place, value.text] += 1
+        if value.text != self.last:
+            self.last_other, self.last = self.last, value.text
+        copied = value.text.casefold() in request
+        self.n_copied += copied
+        self.n_offered += f'"{value.text}"' in instructions or (copied and self.last_other.casefold() in request)
+
+    def values(self) -> Counter[str]:
+        counts: Counter[str] = Counter()
+        for (_, _, text), n in self.seen.items():
+            counts[text] += n
+        return counts
+
+
+def answer_values(document: Document, added: regex.Pattern[str]) -> Iterator[tuple[int, Value]]:
+    """Each value in the answers, outside thinking blocks, with the offset that its `start` counts from."""
+    text = document.text
+    for start, end in document.answers():
+        if (thought := text.rfind("</think>", start, end)) >= 0:
+            start = thought + len("</think>")
+        for edge, resume in [*(match.span() for match in added.finditer(text, start, end)), (end, end)]:
+            for value in scan(text[start:edge]):
+                yield start, value
+            start = resume
+
+
+def find_protections(documents: Iterable[Document], added: regex.Pattern[str], options: Options) -> list[Finding]:
+    """What each key holds, most used first. `added` matches the tokenizer's added tokens."""
+    named = options.named_protections
+    if not (options.finds_protections or named):
+        return []
+    evidence, n_answers = _gather(documents, added)
+    if missing := [key for key, kind in named.items() if key not in evidence and kind != "none"]:
+        known = ", ".join(map(repr, list(evidence)[:20])) or "none"
+        raise VocabXError(
+            f"protect names {missing[0]!r}, but no answer has a value under that key. "
+            f"Use the key alone, without a path. Keys found: {known}."
+        )
+    findings = []
+    for rank, (key, found) in enumerate(sorted(evidence.items(), key=lambda item: -item[1].seen.total())):
+        n_uses = found.seen.total()
+        share = min(_MIN_SHARE.get(form, 0) for form, _, _ in found.seen)
+        if key in named:
+            kind, reason = named[key].replace("none", "free"), "named in `protect`"
+        elif options.finds_protections and rank < _MAX_KEYS and n_uses >= max(_MIN_USES, share * n_answers):
+            kind, reason = _judge(found, bare=key == BARE_KEY)
+        else:
+            continue
+        if not private_spans(key, options.preset):
+            spellings = frozenset((form, lead) for form, lead, _ in found.seen)
+            decisions = _decisions(key, found, options.preset) if kind == "decision" else frozenset()
+            findings.append(Finding(key, kind, reason, n_uses, spellings, decisions))
+    return findings
+
+
+def _gather(documents: Iterable[Document], added: regex.Pattern[str]) -> tuple[dict[str, _Evidence], int]:
+    evidence: dict[str, _Evidence] = defaultdict(_Evidence)
+    n_answers = 0
+    for document in documents:
+        if not (answers := document.answers()):
+            continue
+        n_answers += len(answers)
+        first_user = next((start for name, start, _ in document.spans() if name == "user"), 0)
+        text = document.text
+        instructions = text[:first_user]
+        request = "".join(
+            text[start:end] for name, start, end in document.spans() if name != "assistant" and start >= first_user
+        ).casefold()
+        places: Counter[str] = Counter()
+        for _, value in answer_values(document, added):
+            evidence[value.key].add(value, places[value.key], request, instructions)
+            places[value.key] += 1
+    return evidence, n_answers
+
+
+def _judge(found: _Evidence, bare: bool) -> tuple[str, str]:
+    values = found.values()
+    n_uses = values.total()
+    if len(values) == 1:
+        return "structure", "always the same value"
+    places = Counter(place for place, _ in found.by_place)
+    if max(places.values()) == 1 and n_uses >= _MIN_USES * len(places):
+        return "structure", "its place in the answer fixes its value"
+
+    # Good-Turing: the share of values seen once estimates how often a value will be new.
+    novelty = sum(n == 1 for n in values.values()) / n_uses
+    copied = found.n_copied / n_uses
+    length = sum(len(text) * n for text, n in values.items()) / n_uses
+    offered = found.n_offered >= 0.8 * n_uses
+    closed = (
+        novelty <= (0.2 if offered else 0.05)
+        and len(values) <= min(MAX_DECISIONS, n_uses / 2)
+        and length <= 2 * _SHORT_VALUE
+    )
+    if closed and (offered or copied < 0.5 or len(values) <= _FEW_VALUES):
+        return "decision", f"{len(values):,} values in {n_uses:,} uses, {novelty:.0%} of them seen once"
+    if copied >= 0.5:
+        return "copy", f"{copied:.0%} of its values stand in the prompt"
+    if length <= _SHORT_VALUE and not bare:
+        return "copy", f"short values from an open set ({novelty:.0%} seen once), so left as the base spells them"
+    return "free", f"open text, {length:.0f} characters on average"
+
+
+def _decisions(key: str, found: _Evidence, preset: str) -> frozenset[tuple[Form, str, str]]:
+    if len(found.values()) > MAX_DECISIONS:
+        raise VocabXError(
+            f"protect calls {key!r} a decision, but it has {len(found.values()):,} values and a decision "
+            f"may have {MAX_DECISIONS:,}. Call it 'copy'."
+        )
+    return frozenset(
+        (form, lead, text)
+        for form, lead, text in found.seen
+        if text and len(text.encode()) <= MAX_DECISION_BYTES and not private_spans(lead + text, preset)
+    )

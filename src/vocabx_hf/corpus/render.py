@@ -1,0 +1,138 @@
+"""Render rows through the model's own chat template, as TRL does, and say which field each part is in."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from os.path import commonprefix
+from typing import Any
+
+from jinja2 import TemplateError
+
+from vocabx_hf.corpus.document import Document
+from vocabx_hf.corpus.shapes import Message, standardise, text_of
+from vocabx_hf.errors import VocabXError, first_line
+
+_QUESTION, _ANSWER = "VocabXQuestion", "VocabXAnswer"
+_LONE_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+class Renderer:
+    def __init__(self, tokenizer: Any, chat_template: str | None = None) -> None:
+        self._tokenizer = tokenizer
+        self._template = chat_template
+        self._added = [token for token in tokenizer.get_added_vocab() if token.strip()]
+        self.has_template = bool(chat_template or tokenizer.chat_template)
+
+    def render(self, row: Any) -> Document:
+        row = standardise(row)
+        if "text" in row:
+            document = Document((("text", row["text"]),))
+        elif isinstance(row.get("prompt"), str):
+            document = Document((("user", row["prompt"]), ("assistant", row["completion"])))
+        else:
+            document = self._render_chat(row)
+        # No tokenizer takes half of a surrogate pair.
+        return document.map(lambda text: _LONE_SURROGATE.sub("\ufffd", text))
+
+    def apply(self, messages: Sequence[Message], prompt: bool = False, **keywords: Any) -> str:
+        """The text of a chat; with `prompt`, up to where the model starts to answer."""
+        if not self.has_template:
+            raise VocabXError(
+                "The rows are chats, but the tokenizer has no chat template. Use the model's instruct "
+                "version, or pass chat_template= (--chat-template FILE on the command line)."
+            )
+        try:
+            return self._tokenizer.apply_chat_template(
+                list(messages), chat_template=self._template, tokenize=False, add_generation_prompt=prompt,
+                **keywords,
+            )  # fmt: skip
+        except (TemplateError, TypeError) as error:
+            raise VocabXError(
+                f"The model's chat template refuses this chat: {first_line(error)}. Change the row to suit it."
+            ) from error
+
+    @cached_property
+    def headers(self) -> list[tuple[str, bool]]:
+        """What ends a generation prompt, thinking on and off, and whether an added token comes just before."""
+        headers = set()
+        for keywords in ({}, {"enable_thinking": True}, {"enable_thinking": False}):
+            tail = self._probe([{"role": "user", "content": _QUESTION}], True, keywords)
+            ends = [tail.rindex(token) + len(token) for token in self._added if token in tail]
+            headers.add((tail[max(ends) :], True) if ends else (tail.rstrip(" "), False))
+        return sorted(header for header in headers if header[0])
+
+    @cached_property
+    def end_of_turn(self) -> str:
+        """What the model writes to end an answer."""
+        chat = [{"role": "user", "content": _QUESTION}, {"role": "assistant", "content": _ANSWER}]
+        tail = self._probe(chat, False, {})
+        ends = [tail.index(token) + len(token) for token in self._added if token in tail]
+        return tail[: min(ends)] if ends else tail
+
+    def _probe(self, messages: list[Message], prompt: bool, keywords: Mapping[str, Any]) -> str:
+        """What the template writes after the last message's content; nothing if it takes no such chat."""
+        try:
+            return self.apply(messages, prompt, **keywords).partition(messages[-1]["content"])[2]
+        except VocabXError:
+            return ""
+
+    def _render_chat(self, row: Mapping[str, Any]) -> Document:
+        messages = row.get("messages") or row["prompt"] + row["completion"]
+        keywords = dict(row.get("chat_template_kwargs") or {})
+        if tools := row.get("tools"):
+            keywords["tools"] = json.loads(tools) if isinstance(tools, str) else tools
+        text = self.apply(messages, **keywords)
+
+        # Earlier answers inside a `prompt` are read, not written, so they cost what user text costs.
+        first_answer = max(len(row.get("prompt", ())), 1)
+        parts: list[tuple[str, str]] = []
+        done = n_done = 0
+        for i, message in enumerate(messages):
+            if message["role"] == "assistant" and i >= first_answer:
+                start = self._answer_start(text, done, messages[: i + 1], keywords)
+                end = self._answer_end(text, start, last=i == len(messages) - 1)
+                parts += _prompt_parts(text[done:start], messages[n_done:i], opening=not done)
+                parts.append(("assistant", text[start:end]))
+                done, n_done = end, i + 1
+        parts += _prompt_parts(text[done:], messages[n_done:], opening=not done)
+        if tools:
+            parts[:1] = _with_tools_apart(parts[0], self.apply(messages, **{**keywords, "tools": None}), text)
+        return Document(tuple(part for part in parts if part[1]), chat=True)
+
+    def _answer_start(self, text: str, done: int, chat: Sequence[Message], keywords: Mapping[str, Any]) -> int:
+        prompt = self.apply(chat[:-1], True, **keywords)
+        if text.startswith(prompt):
+            return max(len(prompt), done)
+        # The template rewrites earlier turns, or opens a thinking block that the row lacks.
+        agreed = max(len(commonprefix([prompt, text])), done)
+        return max(text.find(text_of(chat[-1]).strip(), agreed), agreed)
+
+    def _answer_end(self, text: str, start: int, last: bool) -> int:
+        find = text.rfind if last else text.find
+        at = find(self.end_of_turn, start)
+        return len(text) if at < 0 else at + len(self.end_of_turn)
+
+
+def _prompt_parts(text: str, messages: Sequence[Message], opening: bool) -> list[tuple[str, str]]:
+    """Divide the text between two answers. The template's own words go with the message before them."""
+    parts = []
+    end, field = len(text), "user"
+    for message in reversed(messages):
+        field = {"system": "system", "developer": "system", "tool": "tool"}.get(message["role"], "user")
+        start = text.rfind(text_of(message).strip(), 0, end)
+        if start >= 0 and field != "system":
+            parts.append((field, text[start:end]))
+            end = start
+    parts.append(("system" if opening and (parts or field == "system") else field, text[:end]))
+    return parts[::-1]
+
+
+def _with_tools_apart(first: tuple[str, str], without_tools: str, text: str) -> list[tuple[str, str]]:
+    """Move the tools' definitions, where the template puts them in the opening part, to the tool field."""
+    field, opening = first
+    start = len(commonprefix([without_tools, text]))
+    end = start + len(text) - len(without_tools)
+    return [(field, opening[:start]), ("tool", opening[start:end]), (field, opening[max(start, end) :])]

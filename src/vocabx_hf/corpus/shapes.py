@@ -1,0 +1,83 @@
+"""Bring a row of any known shape into one of TRL's three: text, prompt and completion, or messages."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from vocabx_hf.errors import VocabXError
+
+Message = dict[str, Any]
+
+_ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool")} | {
+    "human": "user",
+    "gpt": "assistant",
+    "model": "assistant",
+    "function": "tool",
+    "ipython": "tool",
+    "observation": "tool",
+}
+_PASSED_ON = ("tools", "chat_template_kwargs")
+
+
+def standardise(row: Any) -> dict[str, Any]:
+    """The row in TRL's form, with only the columns that reach the model.
+
+    >>> standardise({"conversations": [{"from": "human", "value": "Hi"}]})
+    {'messages': [{'role': 'user', 'content': 'Hi'}]}
+    """
+    if isinstance(row, str):
+        return {"text": row}
+    if not isinstance(row, Mapping):
+        raise VocabXError(f"A row is a string or an object with columns, not {type(row).__name__}.")
+    row = {name: value for name, value in row.items() if value is not None}
+    extras = {name: row[name] for name in _PASSED_ON if name in row}
+    if "prompt" in row and "completion" in row:
+        prompt, completion = row["prompt"], row["completion"]
+        if isinstance(prompt, str) and isinstance(completion, str):
+            return {"prompt": prompt, "completion": completion}
+        return {"prompt": _chat(prompt, "prompt"), "completion": _chat(completion, "completion"), **extras}
+    for name in ("messages", "conversations"):
+        if name in row:
+            return {"messages": _chat(row[name], name), **extras}
+    if isinstance(row.get("instruction"), str) and isinstance(row.get("output"), str):
+        question = "\n\n".join(filter(None, (row["instruction"], row.get("input"))))
+        turns = (("system", row.get("system")), ("user", question), ("assistant", row["output"]))
+        return {"messages": [{"role": role, "content": text} for role, text in turns if text or role != "system"]}
+    if isinstance(row.get("text"), str):
+        return {"text": row["text"]}
+    if "input_ids" in row:
+        raise VocabXError("The data is pre-tokenized: its `input_ids` are the old vocabulary's. Pass the text.")
+    raise VocabXError(
+        f"The columns {list(row)} are of no known shape. A row needs `text`, `messages`, "
+        "`prompt` and `completion`, `conversations`, or `instruction` and `output`."
+    )
+
+
+def text_of(message: Message) -> str:
+    """A message's words, whether its content is a string or a list of parts."""
+    content = message.get("content") or ""
+    return content if isinstance(content, str) else "".join(part.get("text") or "" for part in content)
+
+
+def _chat(messages: Any, column: str) -> list[Message]:
+    if not isinstance(messages, (list, tuple)) or not messages:
+        raise VocabXError(
+            f"`{column}` holds {'nothing' if not messages else type(messages).__name__} where a list of "
+            "messages belongs. Give `prompt` and `completion` as two strings or two lists, and `messages` as a list."
+        )
+    return [_message(message, column) for message in messages]
+
+
+def _message(message: Any, column: str) -> Message:
+    if not isinstance(message, Mapping):
+        raise VocabXError(f"`{column}` holds {type(message).__name__} items. Give objects with `role` and `content`.")
+    if "from" in message and "role" not in message:
+        message = {"role": message["from"], "content": message.get("value")}
+    role, content = message.get("role"), message.get("content")
+    if not isinstance(role, str) or role not in _ROLES:
+        raise VocabXError(f"{role!r} is not a known role. Use system, user, assistant or tool.")
+    is_parts = isinstance(content, list) and all(isinstance(part, Mapping) for part in content)
+    if not (content is None or isinstance(content, str) or is_parts):
+        raise VocabXError(f"A message's content is {type(content).__name__}. Give it as a string (JSON as text).")
+    return {**message, "role": _ROLES[role], "content": "" if content is None else content}

@@ -1,0 +1,89 @@
+"""What a token costs to serve, by the field that it stands in and the size of the LM head."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from numbers import Real
+from typing import Any
+
+from vocabx_hf.errors import VocabXError
+
+FIELDS = ("system", "user", "tool", "assistant", "text")
+GENERATED_FIELDS = ("assistant", "text")
+
+
+@dataclass(frozen=True)
+class Prices:
+    """The relative cost of one token in each field of a request. Only the ratios matter.
+
+    >>> Prices(assistant=30).of("assistant")
+    30
+    """
+
+    system: float = 1
+    user: float = 1
+    tool: float = 1
+    assistant: float = 7.4
+
+    def __post_init__(self) -> None:
+        prices = asdict(self)
+        for name, price in prices.items():
+            if isinstance(price, bool) or not isinstance(price, Real) or not 0 <= float(price) < math.inf:
+                raise VocabXError(f"The price {name}={price!r} is not usable. Pass a number, 0 or more.")
+        if not any(prices.values()):
+            raise VocabXError("Every price is 0, so no token saves anything. Give one field a price above 0.")
+
+    def of(self, field: str) -> float:
+        """The price of a field. Plain text has one price throughout."""
+        return 1 if field == "text" else getattr(self, field)
+
+
+@dataclass(frozen=True)
+class ModelShape:
+    """The weights that are multiplied for each generated token: the layers, then a row of the head a token."""
+
+    hidden_size: int
+    n_layer_parameters: int
+    n_head_rows: int
+    tied: bool
+
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any]) -> ModelShape | None:
+        """Estimate the shape from the contents of a `config.json`; None if it does not give the sizes."""
+        text = {**config, **(config.get("text_config") or {})}
+        hidden = text.get("hidden_size") or text.get("n_embd")
+        n_layers = text.get("num_hidden_layers") or text.get("n_layer")
+        n_heads = text.get("num_attention_heads") or text.get("n_head")
+        if not (hidden and n_layers and n_heads and text.get("vocab_size")):
+            return None
+        head_size = text.get("head_dim") or hidden // n_heads
+        attention = 2 * hidden * head_size * (n_heads + (text.get("num_key_value_heads") or n_heads))
+        width = text.get("moe_intermediate_size") or text.get("intermediate_size")
+        if isinstance(width, int):
+            feed_forward = 3 * hidden * width * (text.get("num_experts_per_tok") or 1)
+        else:
+            feed_forward = 8 * hidden * hidden
+        tied = bool(text.get("tie_word_embeddings", True))
+        return cls(hidden, n_layers * (attention + feed_forward), text["vocab_size"], tied)
+
+    @property
+    def row_share(self) -> float:
+        """The share of a generated token's price that one row of the head accounts for."""
+        return self.hidden_size / (self.n_layer_parameters + self.n_head_rows * self.hidden_size)
+
+    def n_parameters(self, n_rows: int) -> int:
+        return self.n_layer_parameters + n_rows * self.hidden_size * (1 if self.tied else 2)
+
+
+def cost(n_tokens: Mapping[str, float], prices: Prices, head_factor: float = 1) -> float:
+    """The cost of so many tokens in each field. `head_factor` scales the generated ones.
+
+    >>> cost({"user": 10, "assistant": 2}, Prices(assistant=5))
+    20
+    """
+    return sum(
+        n * prices.of(field) * (head_factor if field in GENERATED_FIELDS else 1)
+        for field, n in n_tokens.items()
+    )

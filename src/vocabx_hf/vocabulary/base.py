@@ -1,0 +1,100 @@
+"""The base tokenizer, read from its tokenizer.json into the forms that learning needs."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import regex
+from tokenizers import Tokenizer
+
+from vocabx_hf.errors import VocabXError
+from vocabx_hf.vocabulary import patterns, spelling, splitters
+from vocabx_hf.vocabulary.jit import Array
+
+_RESERVED = regex.compile(r"unused|reserved|SPECIAL_\d|control_\d")
+_FEW_RESERVED = 512
+_WHITESPACE_RUN = regex.compile(r"\n+|\t+|▁+")
+
+
+class Base:
+    """A BPE tokenizer. `named` holds the tokens that a template or a config refers to, which must stay.
+
+    Text is handled normalised, but with plain spaces even where the vocabulary writes `▁`.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, named: Iterable[str] = ()) -> None:
+        self.spec: dict[str, Any] = json.loads(tokenizer.to_str())
+        self.n_rows = tokenizer.get_vocab_size(with_added_tokens=True)
+        self.named = set(named)
+        model = self.spec["model"]
+        if model["type"] != "BPE":
+            raise VocabXError(
+                f"The base tokenizer is {model['type']}, not BPE. Use a model with a BPE tokenizer, "
+                "such as Qwen, Llama, Gemma, SmolLM or GPT-2."
+            )
+        steps = splitters.steps_of(self.spec["pre_tokenizer"], "pretokenizers")
+        self.byte_level = any(step["type"] == "ByteLevel" for step in steps)
+        has_affixes = model.get("continuing_subword_prefix") or model.get("end_of_word_suffix")
+        if has_affixes or not (self.byte_level or (model.get("byte_fallback") and "▁" in model["vocab"])):
+            raise VocabXError(
+                "The base tokenizer's BPE cannot spell every text: it needs byte-level tokens or byte "
+                "fallback, and no word affixes. Use a model such as Qwen, Llama, Gemma, SmolLM or GPT-2."
+            )
+        self.pattern = splitters.fold(steps) if self.byte_level else splitters.SENTENCEPIECE
+        self.metaspace = [{**step, "split": False} for step in steps if step["type"] == "Metaspace"]
+
+        self.tokens: list[str] = sorted(model["vocab"], key=model["vocab"].get)
+        self.missing_bytes = [byte for byte in spelling.byte_tokens(self.byte_level) if byte not in model["vocab"]]
+        self.tokens += self.missing_bytes
+        self.index = {token: i for i, token in enumerate(self.tokens)}
+        self.added = self._added_tokens()
+        self.added_pattern = regex.compile(patterns.trie(token["content"] for token in self.added))
+
+    def _added_tokens(self) -> list[dict[str, Any]]:
+        """The added tokens that stay so: not Gemma's runs of whitespace, nor its thousands of spare slots."""
+        added = [
+            token
+            for token in self.spec["added_tokens"]
+            if self.byte_level or not (_WHITESPACE_RUN.fullmatch(token["content"]) and token["content"] in self.index)
+        ]
+        spare = {token["content"] for token in added if _RESERVED.search(token["content"])} - self.named
+        return [token for token in added if len(spare) <= _FEW_RESERVED or token["content"] not in spare]
+
+    @cached_property
+    def merges(self) -> Array:
+        """(left, right, result) in order of rank, as positions in `tokens`."""
+        index = self.index
+        rows = [(index[left], index[right], index[left + right]) for left, right in self.spec["model"]["merges"]]
+        return np.array(rows, np.int32).reshape(-1, 3)
+
+    @cached_property
+    def once_added(self) -> set[str]:
+        """Added tokens of the base that no longer are."""
+        return {token["content"] for token in self.spec["added_tokens"]} - {token["content"] for token in self.added}
+
+    @cached_property
+    def whitespace_runs(self) -> set[str]:
+        return {token for token in self.once_added if _WHITESPACE_RUN.fullmatch(token)}
+
+    @cached_property
+    def _normaliser(self) -> Any:
+        steps = splitters.steps_of(self.spec["normalizer"], "normalizers")
+        steps = [step for step in steps if "▁" not in (step.get("prepend"), step.get("content"))]
+        spec = {
+            "normalizer": {"type": "Sequence", "normalizers": steps},
+            "model": {"type": "BPE", "vocab": {}, "merges": []},
+        }
+        changes_ascii = any(not step["type"].startswith("NF") for step in steps)
+        normaliser = Tokenizer.from_str(json.dumps(spec)).normalizer
+        return lambda text: normaliser.normalize_str(text) if changes_ascii or (steps and not text.isascii()) else text
+
+    def normalise(self, text: str) -> str:
+        text = self._normaliser(text)
+        return text if self.byte_level else text.replace("▁", " ")
+
+    def spell(self, text: str) -> str:
+        return spelling.spell(text, self.byte_level)

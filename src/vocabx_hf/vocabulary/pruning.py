@@ -1,0 +1,116 @@
+"""Value each of the base's tokens, so that it competes with new tokens for its row."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+
+import numpy as np
+import regex
+
+from vocabx_hf.vocabulary.base import Base
+from vocabx_hf.vocabulary.bpe import Segmentation, Strings
+from vocabx_hf.vocabulary.jit import Array, compiled
+from vocabx_hf.vocabulary.replay import Usage, distinct_documents
+from vocabx_hf.vocabulary.spelling import byte_tokens
+
+
+class Ancestry:
+    """How the base builds each token, which tokens are worth a row at all, and which must stay.
+
+    BPE builds a token in the same way wherever it stands. So text keeps the base's tokens as long as each
+    kept token's two parents are kept too.
+    """
+
+    def __init__(self, base: Base) -> None:
+        self._index = base.index
+        n_tokens = len(base.tokens)
+        encoded, last_merges = Strings(base, base.tokens).encode(np.ones(n_tokens, bool))
+        reachable = np.diff(encoded.starts) == 1
+        merged = reachable & (last_merges >= 0)
+        self.parents = np.full((n_tokens, 2), -1, np.int32)
+        self.parents[merged] = base.merges[last_merges[merged], :2]
+        self.longest_first = np.argsort([-len(token) for token in base.tokens], kind="stable")
+
+        # Our file looks a whole piece up before it merges. A base that does not would never write a token
+        # that its merges cannot reach, so such a token must go.
+        self.usable = reachable | bool(base.spec["model"].get("ignore_merges"))
+        required = {*byte_tokens(base.byte_level), *base.named}
+        required |= {token["content"] for token in base.added}
+        if not base.byte_level:
+            whole = regex.compile(base.pattern).fullmatch
+            self.usable &= [whole(token.replace("▁", " ")) is not None for token in base.tokens]
+            required |= {"▁", *map(chr, range(128))} - {" "}
+            required |= {run for run in base.whitespace_runs if "▁" not in run}
+        self.n_rows_outside = len({token["content"] for token in base.added} - base.index.keys())
+
+        self.required = np.zeros(n_tokens, bool)
+        self.require(required)
+
+    def require(self, tokens: Iterable[str]) -> None:
+        """Keep those of these tokens that the base has, with their ancestors."""
+        self.required[[self._index[token] for token in tokens if token in self._index]] = True
+        self.required = self.raise_parents(self.required.astype(float)) > 0
+        self.usable = self.raise_parents((self.usable | self.required).astype(float)) > 0
+
+    def raise_parents(self, values: Array) -> Array:
+        """Make each token worth at least as much as any token built from it."""
+        _raise_parents(values, self.parents, self.longest_first)
+        return values
+
+    def usage(self, segmentation: Segmentation, pieces: Usage) -> tuple[Array, Array]:
+        """The priced uses of each token, counting those on the way to a larger one, and in how many documents."""
+        return token_usage(segmentation, pieces, self.parents, self.longest_first)
+
+    def values(self, weight: Array, n_documents: Array, n_documents_at_start: Array) -> Array:
+        """What each token is expected to save on unseen text: one token each time that its merge applies."""
+        values = weight * np.maximum(n_documents - float(os.environ.get("BD", 0.5)), 0) / np.maximum(n_documents, 1)
+        # Good-Turing: unseen tokens will be used about as much as those of a single document were. Earlier
+        # merges were commoner in the base's own data, so they get more of that.
+        prior = 1 / (np.arange(len(values)) + 1000.0)
+        rare = self.usable & (n_documents <= 1)
+        mean_price = weight.sum() / max(n_documents.sum(), 1)
+        values += prior * max(weight[rare].sum(), 1e-6) / max(prior[rare].sum(), 1e-6) * float(os.environ.get("BP", 0.5))
+        # A word that macros cover wherever it was seen will still turn up in new company.
+        values += float(os.environ.get("BC", 0.2)) * np.log1p(n_documents_at_start)
+        values[~self.usable] = -1
+        values[self.required] = np.inf
+        return self.raise_parents(values)
+
+    def best(self, values: Array, n_rows: int) -> Array:
+        """A mask of the most valuable tokens. Among equals, parents come before their children."""
+        shortest_first = self.longest_first[::-1]
+        ranked = shortest_first[np.argsort(-values[shortest_first], kind="stable")]
+        kept = np.zeros(len(values), bool)
+        kept[ranked[:n_rows]] = True
+        return kept & self.usable
+
+
+@compiled
+def _raise_parents(values: Array, parents: Array, longest_first: Array) -> None:
+    for token in longest_first:
+        for parent in parents[token]:
+            if parent >= 0:
+                values[parent] = max(values[parent], values[token])
+
+
+@compiled
+def token_usage(segmentation: Segmentation, pieces: Usage, parents: Array, handed_down: Array) -> tuple[Array, Array]:
+    """(priced uses, documents) of each token. The tokens in `handed_down` pass theirs on to their parents."""
+    weight = np.zeros(len(parents))
+    n_documents = np.zeros(len(parents))
+    signature = np.zeros(len(parents), np.uint64)
+    for piece in range(len(pieces.weight)):
+        for token in segmentation.tokens[segmentation.starts[piece] : segmentation.starts[piece + 1]]:
+            weight[token] += pieces.weight[piece]
+            n_documents[token] += pieces.n_documents[piece]
+            signature[token] |= pieces.signature[piece]
+    for token in handed_down:
+        for parent in parents[token]:
+            if parent >= 0:
+                weight[parent] += weight[token]
+                n_documents[parent] += n_documents[token]
+                signature[parent] |= signature[token]
+    for token in range(len(parents)):
+        n_documents[token] = distinct_documents(n_documents[token], signature[token])
+    return weight, n_documents
