@@ -1,4 +1,4 @@
-"""The options that the trainer, the callback and the command line share."""
+"""The options that the trainer, the callback and the command line share, and those of a fine-tune."""
 
 from __future__ import annotations
 
@@ -75,6 +75,18 @@ class Options:
     @property
     def named_protections(self) -> Mapping[str, str]:
         return self.protect if isinstance(self.protect, Mapping) else {}
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How `vocabx adapt` fine-tunes."""
+
+    epochs: float = 1
+    learning_rate: float | None = None
+    batch_size: int = 8
+    max_length: int = 2048
+    lora_rank: int = 0
+    seed: int = 0
 
 
 def _check_choice(what: str, value: object, choices: list[str] | tuple[str, ...]) -> None:

@@ -84,6 +84,5 @@ def cost(n_tokens: Mapping[str, float], prices: Prices, head_factor: float = 1) 
     20
     """
     return sum(
-        n * prices.of(field) * (head_factor if field in GENERATED_FIELDS else 1)
-        for field, n in n_tokens.items()
+        n * prices.of(field) * (head_factor if field in GENERATED_FIELDS else 1) for field, n in n_tokens.items()
     )

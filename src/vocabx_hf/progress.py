@@ -1,5 +1,6 @@
-"""Progress bars on standard error. They draw only on a terminal and vanish when done."""
+"""Progress bars and notices, on standard error. Bars draw only on a terminal and vanish when done."""
 
+import logging
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
@@ -8,6 +9,11 @@ from rich.console import Console
 from rich.progress import Progress, TimeElapsedColumn
 
 T = TypeVar("T")
+
+
+def say(message: str) -> None:
+    """Tell the user of a change to their run. It is a warning so that it shows with logging left unset."""
+    logging.getLogger("vocabx_hf").warning("vocabx: %s", message)
 
 
 @contextmanager

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 class Document:
     parts: tuple[tuple[str, str], ...]
     """(field, text) in order. An assistant part is one whole answer, with its end-of-turn token."""
-    chat: bool = False
 
     @property
     def text(self) -> str:
@@ -27,4 +26,4 @@ class Document:
         return [(start, end) for field, start, end in self.spans() if field == "assistant"]
 
     def map(self, change: Callable[[str], str]) -> Document:
-        return Document(tuple((field, change(text)) for field, text in self.parts), self.chat)
+        return Document(tuple((field, change(text)) for field, text in self.parts))

@@ -152,7 +152,10 @@ def _judge(found: _Evidence, bare: bool) -> tuple[str, str]:
     if copied >= 0.5:
         return "copy", f"{copied:.0%} of its values stand in the prompt"
     if length <= _SHORT_VALUE and not bare:
-        return "copy", f"short values from an open set ({novelty:.0%} seen once), so left as the base spells them"
+        return (
+            "copy",
+            f"short values from an open set ({novelty:.0%} seen once), so left as the base spells them",
+        )
     return "free", f"open text, {length:.0f} characters on average"
 
 

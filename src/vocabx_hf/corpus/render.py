@@ -20,11 +20,9 @@ _LONE_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class Renderer:
-    def __init__(self, tokenizer: Any, chat_template: str | None = None) -> None:
+    def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
-        self._template = chat_template
         self._added = [token for token in tokenizer.get_added_vocab() if token.strip()]
-        self.has_template = bool(chat_template or tokenizer.chat_template)
 
     def render(self, row: Any) -> Document:
         row = standardise(row)
@@ -39,16 +37,15 @@ class Renderer:
 
     def apply(self, messages: Sequence[Message], prompt: bool = False, **keywords: Any) -> str:
         """The text of a chat; with `prompt`, up to where the model starts to answer."""
-        if not self.has_template:
+        if not self._tokenizer.chat_template:
             raise VocabXError(
                 "The rows are chats, but the tokenizer has no chat template. Use the model's instruct "
                 "version, or pass chat_template= (--chat-template FILE on the command line)."
             )
         try:
             return self._tokenizer.apply_chat_template(
-                list(messages), chat_template=self._template, tokenize=False, add_generation_prompt=prompt,
-                **keywords,
-            )  # fmt: skip
+                list(messages), tokenize=False, add_generation_prompt=prompt, **keywords
+            )
         except (TemplateError, TypeError) as error:
             raise VocabXError(
                 f"The model's chat template refuses this chat: {first_line(error)}. Change the row to suit it."
@@ -100,7 +97,7 @@ class Renderer:
         parts += _prompt_parts(text[done:], messages[n_done:], opening=not done)
         if tools:
             parts[:1] = _with_tools_apart(parts[0], self.apply(messages, **{**keywords, "tools": None}), text)
-        return Document(tuple(part for part in parts if part[1]), chat=True)
+        return Document(tuple(part for part in parts if part[1]))
 
     def _answer_start(self, text: str, done: int, chat: Sequence[Message], keywords: Mapping[str, Any]) -> int:
         prompt = self.apply(chat[:-1], True, **keywords)

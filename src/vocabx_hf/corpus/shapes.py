@@ -81,3 +81,8 @@ def _message(message: Any, column: str) -> Message:
     if not (content is None or isinstance(content, str) or is_parts):
         raise VocabXError(f"A message's content is {type(content).__name__}. Give it as a string (JSON as text).")
     return {**message, "role": _ROLES[role], "content": "" if content is None else content}
+
+
+def is_chat(row: Any) -> bool:
+    """Whether a row goes through the chat template."""
+    return not any(isinstance(value, str) for name, value in standardise(row).items() if name not in _PASSED_ON)

@@ -25,7 +25,7 @@ _KEYED = regex.compile(
     rf"|\[(?:\s{{0,64}}+(?P<item>{_STRING}),?)++(?=\s*+\]))"
     r"|(?P<lead><(?P<key>[\w:=.-]{1,64}+)>\n?)(?P<tag>[^<\n]++)(?=\n?</)"
     r"|(?<![^\n])(?:[-*] )?(?P<lead>\*{0,2}(?P<key>\p{L}[\p{L}\p{M}\p{N} _-]{0,39}+)\*{0,2}(?::\*{0,2} |：))"
-    r'(?P<line>[^\s{\[][^\n]*+)'
+    r"(?P<line>[^\s{\[][^\n]*+)"
 )
 _FORMS: tuple[Form, ...] = ("string", "literal", "tag", "line")
 

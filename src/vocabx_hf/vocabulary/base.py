@@ -28,6 +28,8 @@ class Base:
 
     def __init__(self, tokenizer: Tokenizer, named: Iterable[str] = ()) -> None:
         self.spec: dict[str, Any] = json.loads(tokenizer.to_str())
+        self.spec |= {"padding": None, "truncation": None}
+        self.tokenizer = tokenizer
         self.n_rows = tokenizer.get_vocab_size(with_added_tokens=True)
         self.named = set(named)
         model = self.spec["model"]

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+import regex
 
 from vocabx_hf.corpus.protect import Finding
 from vocabx_hf.corpus.values import LITERAL, Form
@@ -18,10 +20,15 @@ _MAX_LEAD = 96
 
 @dataclass(frozen=True)
 class Cuts:
-    pattern: str
+    pattern: str = ""
     """Matches each header and each protected value; empty if there is none."""
-    decisions: dict[str, tuple[str, str]]
+    decisions: dict[str, tuple[str, str]] = field(default_factory=dict)
     """Each piece that must be one token, with an example of the text before and after it."""
+    copies: list[tuple[str, str, str]] = field(default_factory=list)
+    """A made-up value for each copied key, between such texts."""
+
+    def touch(self, text: str) -> bool:
+        return bool(self.pattern and regex.search(self.pattern, text))
 
 
 def plan_cuts(base: Base, headers: Sequence[tuple[str, bool]], findings: Sequence[Finding]) -> Cuts:
@@ -34,7 +41,7 @@ def plan_cuts(base: Base, headers: Sequence[tuple[str, bool]], findings: Sequenc
     ]
     leads: dict[str, set[str]] = defaultdict(set)
     decisions: dict[str, tuple[str, str]] = {}
-    labels = set()
+    labels, copies = set(), set()
     for finding in filter(lambda finding: finding.is_protected, findings):
         # Where a string may also be null, the quotes go with it, so that one token makes the whole choice.
         mixed = finding.kind == "decision" and {"string", "literal"} <= {form for form, _ in finding.spellings}
@@ -42,6 +49,8 @@ def plan_cuts(base: Base, headers: Sequence[tuple[str, bool]], findings: Sequenc
             if form != "bare" and len(lead) <= _MAX_LEAD:
                 for behind, value in _rules(base, form, lead, mixed):
                     leads[value].add(behind)
+                if finding.kind == "copy":
+                    copies.add(_in_context(base, form, lead, "-1" if form == "literal" else "(of the)", mixed))
         for form, lead, text in sorted(finding.decisions):
             before, piece, after = _in_context(base, form, lead, text, mixed)
             if len(lead) <= _MAX_LEAD and not FALLBACK_BYTE.fullmatch(piece) and piece not in base.once_added:
@@ -54,7 +63,7 @@ def plan_cuts(base: Base, headers: Sequence[tuple[str, bool]], findings: Sequenc
         alternatives.append(f"(?<={last})(?<={'|'.join(map(escape, sorted(behinds)))}){value}")
     if labels:
         alternatives.append(rf"(?:(?<![\p{{L}}\p{{N}} ])|(?= )){trie(labels)}(?=\n?{END})")
-    return Cuts("|".join(alternatives), decisions)
+    return Cuts("|".join(alternatives), decisions, sorted(copies))
 
 
 def _rules(base: Base, form: Form, lead: str, mixed: bool) -> list[tuple[str, str]]:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from array import array
 from bisect import bisect_left
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import count, pairwise
@@ -57,6 +57,8 @@ class Lattice:
     step_starts: Array
     step_pieces: Array
     """Step `s` is `step_pieces[step_starts[s]:step_starts[s + 1]]`."""
+    decision_uses: Counter[str]
+    """A decision is always one token, so it is counted here and has no position."""
 
     def text(self, position: int, n_atoms: int) -> str:
         return "".join(map(self.atoms.__getitem__, self.atom[position : position + n_atoms].tolist()))
@@ -71,18 +73,25 @@ def _numbering(*first: object) -> defaultdict:
 
 
 def build_lattice(
-    documents: Sequence[Document], base: Base, cuts: Cuts, findings: Sequence[Finding], boundary: str,
+    documents: Sequence[Document],
+    base: Base,
+    cuts: Cuts,
+    findings: Sequence[Finding],
+    boundary: str,
     options: Options,
-) -> Lattice:  # fmt: skip
+) -> Lattice:
     """`documents` are normalised already."""
     cut_pattern = regex.compile(cuts.pattern or NEVER)
     chunks = _numbering("")
     chunk_ids = array("i")
+    decision_uses: Counter[str] = Counter()
     stretch_starts, row_starts = array("q"), [0]
     for document in track(documents, "Cutting text", len(documents)):
         text = document.text
         for start, end in _stretches(text, base, cut_pattern, options.preset):
-            if (stretch := text[start:end]) not in cuts.decisions:
+            if (stretch := text[start:end]) in cuts.decisions:
+                decision_uses[stretch] += 1
+            else:
                 chunk_ids.extend(map(chunks.__getitem__, _CHUNK.findall(stretch)))
                 chunk_ids.append(0)
                 stretch_starts.append(row_starts[-1] + start)
@@ -106,7 +115,7 @@ def build_lattice(
     marks = _marks(documents, row_starts, offset, widths, base, findings)
     step_starts = np.cumsum([0, *map(len, steps)])
     step_pieces = np.array([piece for members in steps for piece in members], np.int32)
-    return Lattice(atom, step, stride, price, numbers, marks, atoms, pieces, step_starts, step_pieces)
+    return Lattice(atom, step, stride, price, numbers, marks, atoms, pieces, step_starts, step_pieces, decision_uses)
 
 
 def gather(starts: Array, members: Array) -> Array:
@@ -160,7 +169,13 @@ def _analyse(
                 at, j = end, bisect_left(places, end, j)
             table.extend((atoms[chunk[places[i] : places[i + 1]]], steps[tuple(members)], j - i))
         starts.append(starts[-1] + n_atoms)
-    return np.frombuffer(table, np.int32).reshape(-1, 3), np.array(starts), list(atoms), list(steps), list(pieces)
+    return (
+        np.frombuffer(table, np.int32).reshape(-1, 3),
+        np.array(starts),
+        list(atoms),
+        list(steps),
+        list(pieces),
+    )
 
 
 def _offsets(atom: Array, widths: Array, stretch_starts: Array) -> Array:
@@ -171,9 +186,13 @@ def _offsets(atom: Array, widths: Array, stretch_starts: Array) -> Array:
 
 
 def _marks(
-    documents: Sequence[Document], row_starts: list[int], offset: Array, widths: Array, base: Base,
+    documents: Sequence[Document],
+    row_starts: list[int],
+    offset: Array,
+    widths: Array,
+    base: Base,
     findings: Sequence[Finding],
-) -> Array:  # fmt: skip
+) -> Array:
     copied_keys = {finding.key for finding in findings if finding.kind == "copy"}
     spans: dict[int, list[tuple[int, int]]] = {COPIED: [], SOURCE: []}
     walls = []

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import json
 import os
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tokenizers import Tokenizer
 
@@ -17,10 +18,11 @@ from vocabx_hf.prices import ModelShape
 from vocabx_hf.vocabulary import patterns
 from vocabx_hf.vocabulary.base import Base
 from vocabx_hf.vocabulary.cuts import Cuts, plan_cuts
-from vocabx_hf.vocabulary.lattice import build_lattice
+from vocabx_hf.vocabulary.lattice import Lattice, build_lattice
 from vocabx_hf.vocabulary.miners import MINERS
 from vocabx_hf.vocabulary.pruning import Ancestry
-from vocabx_hf.vocabulary.selection import ROW_MULTIPLE, Budget, Selection, Selector
+from vocabx_hf.vocabulary.selection import ROW_MULTIPLE, Budget, NewToken, Selection, Selector
+from vocabx_hf.vocabulary.spelling import pieces_of
 from vocabx_hf.vocabulary.tokenizer_file import assemble
 
 # The fewest documents that must use a new token. One is no evidence of a repeat, and a fine-tune needs many.
@@ -32,7 +34,9 @@ class Learnt:
     tokenizer: Tokenizer
     findings: list[Finding]
     cuts: Cuts
-    selection: Selection
+    selection: Selection | None = None
+    new_tokens: list[NewToken] = field(default_factory=list)
+    """Best first."""
 
 
 class Learner:
@@ -67,14 +71,21 @@ class Learner:
             )
 
     def learn(
-        self, documents: Sequence[Document], headers: Sequence[tuple[str, bool]], miners: tuple[str, ...] = MINERS
+        self,
+        documents: Sequence[Document],
+        headers: Sequence[tuple[str, bool]],
+        miners: tuple[str, ...] = MINERS,
     ) -> Learnt:
         base, options = self.base, self.options
+        if options.method == "none":
+            return Learnt(Tokenizer.from_str(json.dumps(base.spec)), [], Cuts())
         documents = [document.map(base.normalise) for document in documents]
         findings = find_protections(documents, base.added_pattern, options)
         cuts = plan_cuts(base, headers, findings)
         self.ancestry.require(map(base.spell, cuts.decisions))
-        n_set_aside = self.ancestry.n_rows_outside + sum(base.spell(piece) not in base.index for piece in cuts.decisions)
+        n_set_aside = self.ancestry.n_rows_outside + sum(
+            base.spell(piece) not in base.index for piece in cuts.decisions
+        )
         self._check_room(n_set_aside, "byte, special and decision tokens")
 
         n_rows = self.ceiling
@@ -92,5 +103,16 @@ class Learner:
         )
         boundary = patterns.boundary(within_numbers=options.preset == "max" and not os.environ.get("ND"))
         lattice = build_lattice(documents, base, cuts, findings, boundary, options)
-        selection = Selector(lattice, base, self.ancestry, list(cuts.decisions), budget).select()
-        return Learnt(assemble(base, cuts, selection, boundary), findings, cuts, selection)
+        selection = Selector(lattice, base, self.ancestry, set(cuts.decisions), budget).select()
+        new_tokens = {token.token: token for token in (*selection.subwords, *selection.macros.values())}
+        for piece in cuts.decisions:
+            if (token := base.spell(piece)) not in base.index:
+                new_tokens[token] = NewToken(
+                    token, "decision", lattice.decision_uses[piece], self._gain(piece, lattice)
+                )
+        ranked = sorted(new_tokens.values(), key=lambda token: (-token.gain, token.token))
+        return Learnt(assemble(base, cuts, selection, boundary), findings, cuts, selection, ranked)
+
+    def _gain(self, decision: str, lattice: Lattice) -> float:
+        n_pieces = len(pieces_of(self.base.tokenizer, self.base.spell(decision), self.base.byte_level))
+        return (n_pieces - 1) * lattice.decision_uses[decision] * self.options.prices.assistant

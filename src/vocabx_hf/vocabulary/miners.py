@@ -64,9 +64,14 @@ def mine(lattice: Lattice, min_documents: int) -> Candidates:
 
 @compiled
 def _grow(
-    atom: Array, document: Array, n_bytes: Array, classes: Array, min_documents: int, positions: Array,
+    atom: Array,
+    document: Array,
+    n_bytes: Array,
+    classes: Array,
+    min_documents: int,
+    positions: Array,
     deepest: Array,
-) -> Array:  # fmt: skip
+) -> Array:
     """Sort `positions` by the atoms that follow, one atom deeper at a time, while a group stays common."""
     nodes = np.zeros((1024, 5), np.int32)
     n_nodes = 1

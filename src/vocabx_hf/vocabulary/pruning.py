@@ -34,24 +34,27 @@ class Ancestry:
 
         # Our file looks a whole piece up before it merges. A base that does not would never write a token
         # that its merges cannot reach, so such a token must go.
-        self.usable = reachable | bool(base.spec["model"].get("ignore_merges"))
+        self._reachable = reachable | bool(base.spec["model"].get("ignore_merges"))
         required = {*byte_tokens(base.byte_level), *base.named}
         required |= {token["content"] for token in base.added}
         if not base.byte_level:
             whole = regex.compile(base.pattern).fullmatch
-            self.usable &= [whole(token.replace("▁", " ")) is not None for token in base.tokens]
+            self._reachable &= [whole(token.replace("▁", " ")) is not None for token in base.tokens]
             required |= {"▁", *map(chr, range(128))} - {" "}
             required |= {run for run in base.whitespace_runs if "▁" not in run}
         self.n_rows_outside = len({token["content"] for token in base.added} - base.index.keys())
 
-        self.required = np.zeros(n_tokens, bool)
-        self.require(required)
+        self._always_required = required
+        self.require([])
 
     def require(self, tokens: Iterable[str]) -> None:
-        """Keep those of these tokens that the base has, with their ancestors."""
-        self.required[[self._index[token] for token in tokens if token in self._index]] = True
+        """Keep bytes, added and named tokens, and those of these that the base has, with their ancestors."""
+        self.required = np.zeros(len(self.parents), bool)
+        self.required[[self._index[token] for token in {*tokens, *self._always_required} if token in self._index]] = (
+            True
+        )
         self.required = self.raise_parents(self.required.astype(float)) > 0
-        self.usable = self.raise_parents((self.usable | self.required).astype(float)) > 0
+        self.usable = self.raise_parents((self._reachable | self.required).astype(float)) > 0
 
     def raise_parents(self, values: Array) -> Array:
         """Make each token worth at least as much as any token built from it."""
@@ -70,7 +73,9 @@ class Ancestry:
         prior = 1 / (np.arange(len(values)) + 1000.0)
         rare = self.usable & (n_documents <= 1)
         mean_price = weight.sum() / max(n_documents.sum(), 1)
-        values += prior * max(weight[rare].sum(), 1e-6) / max(prior[rare].sum(), 1e-6) * float(os.environ.get("BP", 0.5))
+        values += (
+            prior * max(weight[rare].sum(), 1e-6) / max(prior[rare].sum(), 1e-6) * float(os.environ.get("BP", 0.5))
+        )
         # A word that macros cover wherever it was seen will still turn up in new company.
         values += float(os.environ.get("BC", 0.2)) * np.log1p(n_documents_at_start)
         values[~self.usable] = -1

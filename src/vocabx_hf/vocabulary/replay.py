@@ -51,9 +51,14 @@ def replay(lattice: Lattice, candidates: Candidates, chosen: Array, piece_costs:
 
 @compiled
 def _replay(
-    step: Array, stride: Array, price: Array, document: Array, step_costs: Array, candidates: Candidates,
+    step: Array,
+    stride: Array,
+    price: Array,
+    document: Array,
+    step_costs: Array,
+    candidates: Candidates,
     chosen: Array,
-) -> tuple[Array, Array, Array, Array]:  # fmt: skip
+) -> tuple[Array, Array, Array, Array]:
     parent, n_atoms, deepest = candidates.parent, candidates.n_atoms, candidates.deepest
     nearest = np.zeros(len(parent), np.int32)
     for node in range(1, len(parent)):
@@ -101,7 +106,13 @@ def _count(tally: Array, node: int, saving: float, document: int) -> None:
 
 @compiled
 def accept(
-    ranked: Array, gains: Array, threshold: float, limit: int, candidates: Candidates, state: Replay, price: Array
+    ranked: Array,
+    gains: Array,
+    threshold: float,
+    limit: int,
+    candidates: Candidates,
+    state: Replay,
+    price: Array,
 ) -> Array:
     """Take candidates in order while each still gains `threshold` on the text that those before it left."""
     taken = np.zeros(len(price), np.bool_)
@@ -142,7 +153,13 @@ def piece_usage(lattice: Lattice, at: Array) -> Usage:
 
 @compiled
 def _add_usage(
-    mask: Array, step: Array, price: Array, document: Array, step_starts: Array, step_pieces: Array, usage: Usage
+    mask: Array,
+    step: Array,
+    price: Array,
+    document: Array,
+    step_starts: Array,
+    step_pieces: Array,
+    usage: Usage,
 ) -> None:
     last_document = np.full(len(usage.weight), -1, np.int32)
     for at in range(len(step)):

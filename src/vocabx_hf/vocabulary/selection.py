@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,7 +19,7 @@ from vocabx_hf.vocabulary.base import Base
 from vocabx_hf.vocabulary.bpe import Strings
 from vocabx_hf.vocabulary.hashing import hash_strings
 from vocabx_hf.vocabulary.jit import Array
-from vocabx_hf.vocabulary.lattice import COPIED, HOLDS_WALL, WALL, Lattice
+from vocabx_hf.vocabulary.lattice import COPIED, HOLDS_WALL, WALL, Lattice, gather
 from vocabx_hf.vocabulary.miners import MINERS, harmless, mine
 from vocabx_hf.vocabulary.pruning import Ancestry, token_usage
 from vocabx_hf.vocabulary.replay import Replay, Usage, accept, piece_usage, replay
@@ -51,6 +52,7 @@ class NewToken:
     token: str
     """In the base's spelling."""
     kind: str
+    uses: int
     gain: float
 
 
@@ -68,13 +70,13 @@ class Selection:
 
 
 class Selector:
-    def __init__(self, lattice: Lattice, base: Base, ancestry: Ancestry, decisions: list[str], budget: Budget) -> None:
+    def __init__(self, lattice: Lattice, base: Base, ancestry: Ancestry, decisions: set[str], budget: Budget) -> None:
         self.lattice, self.base, self.ancestry, self.budget = lattice, base, ancestry, budget
         self.traits = traits_of(base)
         spelt = [base.spell(piece) for piece in lattice.pieces]
         self.pieces = Strings(base, spelt)
         self.whole = np.array([base.index.get(piece, -1) for piece in spelt], np.int32)
-        self.is_decision = np.array([piece in set_ for set_ in [set(decisions)] for piece in lattice.pieces], bool)
+        self.is_decision = np.array([piece in decisions for piece in lattice.pieces], bool)
         self.unpruned, _ = self.pieces.encode(ancestry.usable, self.whole)
         self.piece_costs = np.where(self.is_decision, 1, np.diff(self.unpruned.starts))
         self.taken = np.unique(np.concatenate((self.traits.hash, hash_strings([d.encode() for d in decisions])[0])))
@@ -109,7 +111,16 @@ class Selector:
                 if n_rounds % _ROUNDS_PER_RELEARN == 0 or threshold == rent:
                     self._refit_bpe(threshold)
                 self.state = self._replay()
-                if os.environ.get("V"): print(n_rounds, round(threshold,2), round(rent,2), self.chosen.sum(), len(self.subwords.gains), self.kept.sum(), 1-self.state.remaining[0]/self.cost_before)
+                if os.environ.get("V"):
+                    print(
+                        n_rounds,
+                        round(threshold, 2),
+                        round(rent, 2),
+                        self.chosen.sum(),
+                        len(self.subwords.gains),
+                        self.kept.sum(),
+                        1 - self.state.remaining[0] / self.cost_before,
+                    )
                 show(0.9 * math.log(max(top / threshold, 1)) / math.log(max(top / rent, 2)))
             return self._settle()
 
@@ -133,7 +144,7 @@ class Selector:
         state = self.state
         n = np.maximum(state.n_documents, 1)
         a, d = float(os.environ.get("LA", 0)), float(os.environ.get("MD", 1))
-        gains = (state.saving * (1 - a) * (n - d) / n + a * (state.saving - state.largest))
+        gains = state.saving * (1 - a) * (n - d) / n + a * (state.saving - state.largest)
         return np.where(self.eligible & (state.n_documents >= self.budget.min_documents) & (state.saving > 0), gains, 0)
 
     def _base_values(self, usage: Usage) -> Array:
@@ -188,8 +199,8 @@ class Selector:
         n_held = (self.values >= rent).sum() + self.chosen.sum() + len(self.subwords.gains)
         return bool(self.budget.row_share) or n_held >= 0.9 * self._n_rows
 
-    def _learn_subwords(self, usage: Usage, threshold: float, limit: int, barred: Array | None = None) -> Subwords:
-        taken = np.concatenate((self.taken, self.candidates.hash[self.chosen], [] if barred is None else barred), dtype=np.uint64, casting="unsafe")
+    def _learn_subwords(self, usage: Usage, threshold: float, limit: int, barred: Sequence[Array] = ()) -> Subwords:
+        taken = np.concatenate((self.taken, self.candidates.hash[self.chosen], *barred))
         return learn_subwords(
             self.pieces.encode(self.kept, self.whole)[0], usage, self.frozen, self.traits, np.sort(taken),
             threshold=threshold, limit=limit, min_documents=self.budget.min_documents,
@@ -236,7 +247,7 @@ class Selector:
 
     def _teachable_subwords(self, usage: Usage, rent: float, limit: int) -> Subwords:
         """Subwords that each stand in enough documents once all have been applied, or build one that does."""
-        barred = np.zeros(0, np.uint64)
+        barred: list[Array] = []
         for attempt in range(limit + _MAX_RETRIES + 1):
             subwords = self._learn_subwords(usage, rent, limit, barred)
             if not self.budget.keep_grid:
@@ -248,21 +259,32 @@ class Selector:
             if not len(rare):
                 break
             if attempt < _MAX_RETRIES:
-                barred = np.concatenate((barred, subwords.hashes[rare]))
+                barred.append(subwords.hashes[rare])
             else:
                 limit = int(rare[0])
         return subwords
 
     def _selection(self) -> Selection:
         names = list(self.base.tokens)
+        state, segmentation = self.state, self.subwords.segmentation
+        steps = self.lattice.step[state.visited & (state.longest == 0)]
+        pieces = self.lattice.step_pieces[gather(self.lattice.step_starts, steps)]
+        tokens = segmentation.tokens[gather(segmentation.starts, pieces)]
+        token_uses = np.bincount(tokens, minlength=len(names) + len(self.subwords.gains))
+        macro_uses = np.bincount(state.longest[state.visited], minlength=len(self.chosen))
         merges, subwords = [], []
         for (left, right), gain in zip(self.subwords.pairs.tolist(), self.subwords.gains.tolist(), strict=True):
             merges.append((names[left], names[right]))
             names.append(names[left] + names[right])
-            subwords.append(NewToken(names[-1], "subword", gain))
+            subwords.append(NewToken(names[-1], "subword", int(token_uses[len(names) - 1]), gain))
         gains, candidates, macros = self._gains(), self.candidates, {}
         for node in np.flatnonzero(self.chosen):
             text = self.lattice.text(candidates.positions[candidates.first[node]], candidates.n_atoms[node])
-            macros[text] = NewToken(self.base.spell(text), MINERS[candidates.miner[node]], float(gains[node]))
+            macros[text] = NewToken(
+                self.base.spell(text),
+                MINERS[candidates.miner[node]],
+                int(macro_uses[node]),
+                float(gains[node]),
+            )
         cost_after = float(self.state.remaining[0])
         return Selection(self.kept, self.values[self.kept], merges, subwords, macros, self.cost_before, cost_after)

@@ -1,6 +1,9 @@
 """How a BPE vocabulary writes text: a character for each byte, or the text itself with `▁` for a space."""
 
+from contextlib import suppress
+
 import regex
+from tokenizers import Tokenizer
 
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _CHARACTER_OF_BYTE = {byte: byte for byte in _PRINTABLE} | {
@@ -29,3 +32,12 @@ def unspell(token: str, byte_level: bool) -> bytes:
     if byte_level:
         return token.translate(_BYTE_OF_CHARACTER).encode("latin-1", "replace")
     return token.replace("▁", " ").encode()
+
+
+def pieces_of(base: Tokenizer, token: str, byte_level: bool) -> list[int]:
+    """The base's ids for the text of a token that it lacks."""
+    words = [token]
+    if byte_level:
+        with suppress(UnicodeDecodeError):  # Part of a character is no text to split into words.
+            words = [word for word, _ in base.pre_tokenizer.pre_tokenize_str(unspell(token, True).decode())]
+    return [piece.id for word in words for piece in base.model.tokenize(word)]

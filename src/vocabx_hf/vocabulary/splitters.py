@@ -44,7 +44,10 @@ def _pattern(step: dict[str, Any]) -> str:
         return _BYTE_LEVEL if step.get("use_regex", True) else ""
     if step["type"] == "Digits":
         return r"\p{N}" if step["individual_digits"] else r"\p{N}+"
-    if step["type"] == "Split" and (step["behavior"], step["invert"]) in (("Isolated", False), ("Removed", True)):
+    if step["type"] == "Split" and (step["behavior"], step["invert"]) in (
+        ("Isolated", False),
+        ("Removed", True),
+    ):
         return step["pattern"].get("Regex") or escape(step["pattern"]["String"])
     raise _unsupported(f"its {step['type']} pre-tokenizer would cut macros up")
 

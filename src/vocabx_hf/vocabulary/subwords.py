@@ -65,9 +65,16 @@ def _edges(data: Array, n_bytes: Array) -> tuple[Array, Array]:
 
 
 def learn_subwords(
-    segmentation: Segmentation, usage: Usage, frozen: Array, traits: Traits, taken: Array, *, threshold: float,
-    limit: int, min_documents: int,
-) -> Subwords:  # fmt: skip
+    segmentation: Segmentation,
+    usage: Usage,
+    frozen: Array,
+    traits: Traits,
+    taken: Array,
+    *,
+    threshold: float,
+    limit: int,
+    min_documents: int,
+) -> Subwords:
     """Merge the best pair, again and again, while it gains `threshold`.
 
     No merge applies in a `frozen` piece or spells a string whose hash is in the sorted array `taken`.
@@ -85,9 +92,16 @@ def learn_subwords(
 
 @compiled
 def _learn(
-    tokens: Array, piece: Array, usage: Usage, frozen: Array, traits: Traits, taken: Array, threshold: float,
-    limit: int, min_documents: int,
-) -> tuple[Array, Array]:  # fmt: skip
+    tokens: Array,
+    piece: Array,
+    usage: Usage,
+    frozen: Array,
+    traits: Traits,
+    taken: Array,
+    threshold: float,
+    limit: int,
+    min_documents: int,
+) -> tuple[Array, Array]:
     """Each pair has a linked list of its places, and waits in a heap under a gain that can only have fallen."""
     n = len(tokens)
     after, before = np.full(n, -1), np.full(n, -1)

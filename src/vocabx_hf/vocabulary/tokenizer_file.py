@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import hashlib
 import json
 from typing import Any
 
@@ -30,12 +29,19 @@ def assemble(base: Base, cuts: Cuts, selection: Selection, boundary: str) -> Tok
     merges = [(base.tokens[left], base.tokens[right]) for left, right, _ in base_merges] + selection.merges
     spec = {
         **base.spec,
-        "truncation": None,
-        "padding": None,
         "added_tokens": [{**token, "id": ids[token["content"]]} for token in base.added],
-        "pre_tokenizer": {"type": "Sequence", "pretokenizers": _pre_tokenizers(base, cuts, selection, boundary)},
+        "pre_tokenizer": {
+            "type": "Sequence",
+            "pretokenizers": _pre_tokenizers(base, cuts, selection, boundary),
+        },
         "post_processor": _renumbered(base.spec["post_processor"], ids),
-        "model": {**base.spec["model"], "vocab": vocab, "merges": merges, "ignore_merges": True, "dropout": None},
+        "model": {
+            **base.spec["model"],
+            "vocab": vocab,
+            "merges": merges,
+            "ignore_merges": True,
+            "dropout": None,
+        },
     }
     return Tokenizer.from_str(json.dumps(spec))
 
@@ -59,7 +65,10 @@ def _pre_tokenizers(base: Base, cuts: Cuts, selection: Selection, boundary: str)
     ]
     if not base.byte_level:
         return [*base.metaspace, *splits]
-    return [*splits, {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}]
+    return [
+        *splits,
+        {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False},
+    ]
 
 
 def _renumbered(post_processor: dict[str, Any] | None, ids: dict[str, int]) -> dict[str, Any] | None:
@@ -72,12 +81,3 @@ def _renumbered(post_processor: dict[str, Any] | None, ids: dict[str, int]) -> d
             if name in step:
                 step[name] = [step[name][0], ids[step[name][0]]]
     return post_processor
-
-
-def fingerprint(tokenizer: Tokenizer) -> str:
-    """A digest of all that decides the ids of a text. Saving, loading and padding settings leave it alone."""
-    spec = json.loads(tokenizer.to_str())
-    added = sorted((token["id"], token["content"]) for token in spec["added_tokens"])
-    model = [spec["model"].get(name) for name in ("vocab", "merges", "ignore_merges")]
-    essence = [model, added, spec["normalizer"], spec["pre_tokenizer"]]
-    return hashlib.sha256(json.dumps(essence, sort_keys=True).encode()).hexdigest()

@@ -1,0 +1,31 @@
+"""The `vocabx` command. Each command imports what it needs when it runs, so that `--help` is quick."""
+
+import os
+import sys
+
+import typer
+
+from vocabx_hf.cli import adapt, analyze, build, demo, push, verify
+from vocabx_hf.errors import VocabXError
+
+app = typer.Typer(
+    help="Learn a vocabulary from your task's data and swap it into a model.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (demo.demo, analyze.analyze, build.build, adapt.adapt, verify.verify, push.push):
+    app.command()(command)
+
+
+def main() -> None:
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    try:
+        app()
+    except (VocabXError, OSError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(2)

@@ -1,0 +1,16 @@
+from vocabx_hf.cli.flags import AsJson, Job, Output, Overwrite, takes_job
+from vocabx_hf.cli.printing import print_result
+from vocabx_hf.folders import check_not_base, staged
+
+
+@takes_job
+def build(job: Job, output: Output, overwrite: Overwrite = False, as_json: AsJson = False) -> None:
+    """Write the new tokenizer and its report. The model's folder may hold only a tokenizer."""
+    check_not_base(output, job.model)
+    with staged(output, overwrite) as folder:
+        from vocabx_hf.publish.rendering import write_report
+
+        _, tokenizer = job.learn()
+        tokenizer.save_pretrained(folder)
+        write_report(tokenizer.vocabx_report, folder)
+    print_result(tokenizer.vocabx_report, as_json)

@@ -1,0 +1,54 @@
+import sys
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from vocabx_hf.cli.flags import AsJson, Output, Overwrite
+from vocabx_hf.cli.printing import print_result, print_tokens
+from vocabx_hf.errors import needs_train_extra
+from vocabx_hf.folders import check_not_base, staged
+from vocabx_hf.options import Recipe
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def demo(
+    output: Output = Path("vocabx-demo"),
+    model: Annotated[str, typer.Option(help="A Hub id or a folder.")] = MODEL,
+    rows: Annotated[int, typer.Option(min=10, max=1_000, help="How many rows to train on.")] = 640,
+    overwrite: Overwrite = False,
+    as_json: AsJson = False,
+) -> None:
+    """Fine-tune a small model, with a new vocabulary, to describe Python signatures in JSON."""
+    check_not_base(output, model)
+    with staged(output, overwrite) as folder, redirect_stdout(sys.stderr):
+        with needs_train_extra("`vocabx demo`"):
+            from vocabx_hf.training.adapt import adapt_model
+        from vocabx_hf.corpus.signatures import signature_rows
+        from vocabx_hf.vocabulary.origin import load_tokenizer
+        from vocabx_hf.vocabulary.reporting import split_text
+        from vocabx_hf.vocabulary.trainer import VocabXTokenizerTrainer
+
+        n_held_out = max(rows // 8, 2)
+        found = signature_rows()
+        held_out, training = found[:n_held_out], found[n_held_out:][:rows]
+        print(f"Fine-tuning {model} on {len(training)} signatures from the standard library.")
+        base = load_tokenizer(model)
+        new = VocabXTokenizerTrainer(base).train_from_iterator(training, eval_data=held_out)
+        report, answers = adapt_model(model, lambda: (base, new), training, held_out, Recipe(), folder)
+
+    if not as_json and report.quality:
+        answer, quality = answers[0], report.quality
+        print(f"\nA held-out request:\n{held_out[0]['messages'][-2]['content']}\n")
+        print_tokens("The model's answer in the base vocabulary", split_text(base, answer.text))
+        print_tokens("As the model wrote it", [new.decode([i]) for i in answer.ids[: len(answer.ids) - answer.stopped]])
+        n_before = sum(len(base.tokenize(answer.text)) + 1 for answer in answers) / len(answers)
+        n_after = quality["generated_tokens_per_answer"]
+        print(
+            f"\nOn {len(answers)} held-out rows: {quality['valid_json']:.0%} valid JSON, {quality['exact_match']:.0%} "
+            f"exact match, {n_after:.1f} tokens an answer for the base's {n_before:.1f} ({1 - n_after / n_before:.0%} fewer)."
+        )
+    print_result(report, as_json)
+    print(f"The model and its report are in {output}", file=sys.stderr)

@@ -1,0 +1,48 @@
+"""Show a report on the terminal. Users' text is never read as markup."""
+
+import json
+import sys
+from collections.abc import Iterable
+
+from vocabx_hf.report import Report
+
+_COLOURS = ("black on #fde2b8", "black on #cdeed6", "black on #cfe3fa")
+
+
+def print_result(report: Report, as_json: bool) -> None:
+    for warning in report.warnings:
+        print(f"Warning: {warning}", file=sys.stderr)
+    print(json.dumps(report.to_dict(), indent=2) if as_json else report)
+
+
+def print_tables(report: Report) -> None:
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    from vocabx_hf.publish.outline import tables
+
+    console = Console(highlight=False)
+    for table in tables(report):
+        if table.rows:
+            console.print(Text(table.title, style="bold"), Text(table.caption, style="dim"), sep="\n")
+            shown = Table(box=box.SIMPLE_HEAD)
+            for i, name in enumerate(table.header):
+                shown.add_column(name, justify="right" if table.is_numeric(i) else "left", overflow="fold")
+            for row in table.rows:
+                shown.add_row(*map(Text, row))
+            console.print(shown)
+
+
+def print_tokens(label: str, tokens: Iterable[str]) -> None:
+    """Tokens in alternating colours, or between bars where there is no colour."""
+    from rich.console import Console
+    from rich.text import Text
+
+    from vocabx_hf.report import printable
+
+    console = Console(highlight=False)
+    pieces = [Text(printable(token), style=_COLOURS[i % len(_COLOURS)]) for i, token in enumerate(tokens)]
+    joint = Text("" if console.color_system and not console.no_color else "│")
+    console.print(Text(f"{label}, {len(pieces)} tokens:", style="bold"), joint.join(pieces), sep="\n", soft_wrap=True)

@@ -1,0 +1,1 @@
+"""Moving a model's rows and ids to a new vocabulary."""

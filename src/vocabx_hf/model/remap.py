@@ -1,0 +1,164 @@
+"""`resize_and_remap_embeddings`: move a model from its base vocabulary to a new one."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from tokenizers import Tokenizer
+
+from vocabx_hf.errors import VocabXError
+from vocabx_hf.model.ids import Translator, apply_edits
+from vocabx_hf.model.rows import compose, replace_data, toward_both_ends, toward_first, toward_last
+from vocabx_hf.report import FORMAT_VERSION
+from vocabx_hf.vocabulary.adapted import MANIFEST_KEY, become, manifest_of
+from vocabx_hf.vocabulary.manifest import fingerprint
+from vocabx_hf.vocabulary.origin import backend_of, config_ids, load_tokenizer
+from vocabx_hf.vocabulary.spelling import pieces_of
+
+OFFLINE_ROUTE = (
+    "Swap the vocabulary first, with `vocabx adapt --model MODEL --data DATA --epochs 0 -o DIR`. Then train from "
+    "DIR with the same callback, which skips the swap."
+)
+_SIZE_NAMES = ("vocab_size", "unpadded_vocab_size")
+# Settings by which a model computes with ids, and so depends on their values.
+_ID_ARITHMETIC = ("vocab_offset", "vocab_size_per_layer_input", "ngram_vocab_size_base")
+_MAX_PADDING_ROWS = 2048
+
+
+def resize_and_remap_embeddings(model: Any, base_tokenizer: Any, new_tokenizer: Any) -> Any:
+    """Give `model` the vocabulary of `new_tokenizer`, in place, and return it.
+
+    Kept tokens keep their rows bit for bit, and a new token's rows are composed from those of its pieces. Every
+    id in the model's configs goes on naming the same token. If this raises, the model is unchanged.
+    """
+    root = unwrapped(model)
+    if record_of(root.config):
+        raise VocabXError("This model's vocabulary has been swapped already. Load the base model again to start over.")
+    if manifest_of(base_tokenizer):
+        raise VocabXError("base_tokenizer is an adapted one. The order is (model, base_tokenizer, new_tokenizer).")
+    new_tokenizer = new_tokenizer if isinstance(new_tokenizer, Tokenizer) else load_tokenizer(new_tokenizer)
+    base, new = backend_of(base_tokenizer), backend_of(new_tokenizer)
+    check_remappable(root, base)
+    manifest = manifest_of(new_tokenizer)
+    n_parameters = _n_parameters(root)
+    if manifest.get("method") != "none":
+        _swap(root, base, new)
+
+    configs = {"config": root.config.to_dict(), "generation_config": _generation_config(root)}
+    setattr(root.config, MANIFEST_KEY, {
+        "format_version": FORMAT_VERSION,
+        "fingerprint": manifest.get("fingerprint") or fingerprint(new, new.get_vocab_size()),
+        "tokens": {name: [new.id_to_token(i) for i in ids] for name, ids in config_ids(configs)},
+    })  # fmt: skip
+    if manifest:
+        # How the tokenizer must be saved depends on the model that it is saved beside.
+        manifest["model_type"] = root.config.model_type
+        become(new_tokenizer, new_tokenizer)
+        if report := new_tokenizer.vocabx_report:
+            report.parameters = {
+                "basis": "measured", "data": "the model's weights", "before": n_parameters, "after": _n_parameters(root)
+            }  # fmt: skip
+    return model
+
+
+def unwrapped(model: Any) -> Any:
+    """The transformers model inside a PEFT model."""
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
+def record_of(config: Any) -> dict[str, Any]:
+    """What a swap wrote into a model's config; empty if there has been none."""
+    return getattr(config, MANIFEST_KEY, None) or {}
+
+
+def token_parameters(model: Any) -> list[torch.nn.Parameter]:
+    """The input table, and the head's weight and bias, each once."""
+    head = model.get_output_embeddings()
+    found = (model.get_input_embeddings().weight, getattr(head, "weight", None), getattr(head, "bias", None))
+    return list({id(parameter): parameter for parameter in found if parameter is not None}.values())
+
+
+def check_remappable(model: Any, base: Tokenizer) -> None:
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    if not isinstance(embedding, torch.nn.Embedding) or not isinstance(head, (torch.nn.Linear, type(None))):
+        raise VocabXError(
+            "The model's embedding or head is wrapped by an adapter or quantised, so its rows cannot be moved. "
+            "Pass the plain model, and give the trainer any LoRA settings as peft_config=."
+        )
+    tables = token_parameters(model)
+    if any(
+        table.is_meta or not table.is_floating_point() or hasattr(table, "ds_id") or hasattr(table, "device_mesh")
+        for table in tables
+    ):
+        raise VocabXError(f"The model's token tables are sharded, offloaded or quantised. {OFFLINE_ROUTE}")
+
+    n_rows, n_tokens = len(embedding.weight), base.get_vocab_size()
+    if not base.get_vocab_size(with_added_tokens=False) <= n_rows <= n_tokens + _MAX_PADDING_ROWS:
+        raise VocabXError(
+            f"The model has {n_rows:,} rows and the base tokenizer {n_tokens:,} tokens, so they do not belong "
+            "together. Pass the tokenizer that the model was trained with."
+        )
+    ours = {id(table) for table in tables}
+    text_config = model.config.get_text_config()
+    widths = {
+        getattr(text_config, name, None)
+        for name in ("hidden_size", "intermediate_size", "max_position_embeddings", "n_positions")
+    }
+    others = [
+        name
+        for name, tensor in (*model.named_parameters(), *model.named_buffers())
+        if id(tensor) not in ours and ({n_rows, n_tokens} - widths) & set(tensor.shape)
+    ]
+    others += [name for name in _ID_ARITHMETIC if getattr(text_config, name, None)]
+    if others:
+        raise VocabXError(
+            f"This {model.config.model_type} model has another token-indexed table, {others[0]}, which vocabx "
+            "cannot remap. Use a model whose only such tables are its embedding and its head."
+        )
+
+
+def _swap(model: Any, base: Tokenizer, new: Tokenizer) -> None:
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    n_old_rows, n_rows = len(embedding.weight), new.get_vocab_size()
+    translator = Translator(base, new)
+    # A vision or audio tower has a `padding_idx` that is no token's.
+    holders = [module for module in model.modules() if module is embedding or embedding in module.children()]
+    configs = [model.config, getattr(model, "generation_config", None)]
+    edits = [edit for holder in (*configs, *holders) for edit in translator.edits(holder)]
+    for holder in (model.config, model.config.get_text_config(), *model.modules()):
+        edits += [(holder, name, n_rows) for name in _SIZE_NAMES if vars(holder).get(name) == n_old_rows]
+    edits.append((embedding, "num_embeddings", n_rows))
+    if head is not None:
+        edits.append((head, "out_features", n_rows))
+
+    sources = _sources(base, new, n_old_rows)
+    tied = head is not None and head.weight is embedding.weight
+    for_input = toward_both_ends if tied else toward_last
+    tables = [
+        (table, compose(table.data, sources, for_input if table is embedding.weight else toward_first))
+        for table in token_parameters(model)
+    ]
+    for table, rows in tables:
+        replace_data(table, rows)
+    apply_edits(edits)
+
+
+def _sources(base: Tokenizer, new: Tokenizer, n_old_rows: int) -> list[list[int]]:
+    """For each new id, the old rows that it is made from."""
+    old_ids = base.get_vocab()
+    byte_level = not getattr(base.model, "byte_fallback", False)
+    sources = []
+    for token in map(new.id_to_token, range(new.get_vocab_size())):
+        ids = [old_ids[token]] if token in old_ids else pieces_of(base, token, byte_level)
+        sources.append([i for i in ids if i < n_old_rows])
+    return sources
+
+
+def _generation_config(model: Any) -> dict[str, Any]:
+    config = getattr(model, "generation_config", None)
+    return config.to_dict() if config else {}
+
+
+def _n_parameters(model: Any) -> int:
+    return sum(parameter.numel() for parameter in model.parameters())

@@ -1,0 +1,1 @@
+"""Rendering the report and the card, checking a whole folder, and the Hub."""

@@ -1,0 +1,160 @@
+"""The report as titled tables, which the page, the card and the terminal each render in their own way."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from vocabx_hf.report import Report, Section, saving, visible
+
+SOURCES = {
+    "subword": "Subwords", "word": "Macros: long words", "line": "Macros: lines", "sentence": "Macros: sentences",
+    "expression": "Macros: expressions", "structure": "Macros: structures", "decision": "Decision tokens",
+    "head": "Smaller LM head", "cuts_and_pruning": "Cuts and pruning", "fixed_system": "Fixed system prompt",
+}  # fmt: skip
+_FIELDS = {"system": "System", "user": "User", "tool": "Tools", "assistant": "Answer", "text": "Text"}
+_SHARES = {
+    "exact_match": "Exact match", "valid_json": "Valid JSON", "stopped": "Answers that stop",
+    "text_in_new_tokens": "Generated text in new tokens",
+}  # fmt: skip
+LIMITS = (
+    "The vocabulary fits one task. Text from other domains takes more tokens than in the base, and other skills "
+    "of the base may be worse.",
+    "Token ids differ from the base's, so its LoRA adapters, draft models and tokenized data no longer fit.",
+    "The new tokens spell out phrases that repeat in the training data.",
+    "Estimated costs are token counts times prices, not timings. The ratio of the prices depends on the server "
+    "and the batch size.",
+)
+_N_TOKENS_SHOWN = 15
+
+
+class Quoted(str):
+    """A cell that comes from users' data, to be shown as code and never interpreted."""
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    caption: str
+    header: list[str] = field(default_factory=list)
+    rows: list[list[str]] = field(default_factory=list)
+    plot: str = ""
+
+    def is_numeric(self, column: int) -> bool:
+        return all(not row[column].strip("0123456789,.%-") for row in self.rows)
+
+
+def headlines(report: Report) -> list[tuple[str, str, str]]:
+    """(figure, what it is, its basis and data)."""
+    answers = report.tokens["fields"].get("assistant")
+    found = [
+        (
+            saving(answers or report.tokens["total"]),
+            f"fewer {'answer ' if answers else ''}tokens",
+            report.tokens,
+        ),
+        (saving(report.cost["per_1000_requests"]), "less cost", report.cost),
+    ]
+    if report.quality and "exact_match" in report.quality:
+        found.append((report.quality["exact_match"], "exact match", report.quality))
+    return [(f"{share:.0%}", label, f"{section['basis']} on {section['data']}") for share, label, section in found]
+
+
+def example_caption(report: Report) -> str:
+    if report.example["from_user"]:
+        return "A text chosen by the model's author."
+    return "Put together from the best new tokens. It is no row of the data, and saves more than a real one."
+
+
+def tables(report: Report) -> list[Table]:
+    found = [_tokens(report), _cost(report), _quality(report), _size(report), _sources(report)]
+    if report.curve["points"]:
+        caption = (
+            f"{_basis(report.curve)} It gives up the least valuable rows one by one, and leaves the head's cost out."
+        )
+        found.append(Table("Saving against vocabulary size", caption, plot="curve"))
+    return [*found, _protected(report), _best_tokens(report)]
+
+
+def _basis(section: Section) -> str:
+    return f"{section['basis'].capitalize()} on {section['data']}."
+
+
+def _change(name: str, pair: Section) -> list[str]:
+    return [name, f"{pair['before']:,}", f"{pair['after']:,}", f"{saving(pair):.1%}"]
+
+
+def _tokens(report: Report) -> Table:
+    rows = [_change(_FIELDS[name], pair) for name, pair in report.tokens["fields"].items()]
+    rows.append(_change("All", report.tokens["total"]))
+    return Table("Tokens", _basis(report.tokens), ["Field", "Before", "After", "Saved"], rows)
+
+
+def _cost(report: Report) -> Table:
+    cost = report.cost
+    pair, on_system = cost["per_1000_requests"], cost["fixed_system_saving_per_1000_requests"]
+    prices = ", ".join(f"{name} {price:g}" for name, price in cost["prices"].items())
+    caption = f"{_basis(cost)} Prices for a token: {prices}, plain text 1."
+    if cost["head_factor"] is None:
+        caption += " The model's config was not at hand, so the smaller head is not counted."
+    rows = [_change("All", pair)]
+    if on_system is not None:
+        rows.append(_change("With no saving on the system prompt", {**pair, "after": pair["after"] + on_system}))
+        caption += " The system prompt is fixed, and prefix caching already makes such a prompt cheap."
+    return Table("Cost per 1,000 requests", caption, ["Counting", "Before", "After", "Saved"], rows)
+
+
+def _quality(report: Report) -> Table:
+    quality = report.quality
+    no_control = "No control was trained, so this report makes no claim of parity with a plain fine-tune."
+    if not quality:
+        return Table("Quality", f"Not measured. {no_control}")
+    rows = [[label, f"{quality[name]:.1%}"] for name, label in _SHARES.items() if quality.get(name) is not None]
+    rows += [[Quoted(f"{visible(key)} right"), f"{share:.1%}"] for key, share in quality.get("decisions", {}).items()]
+    rows.append(["Bits per byte", f"{quality['bits_per_byte']:.3f}"])
+    return Table("Quality", f"{_basis(quality)} {no_control}", ["Measure", "Result"], rows)
+
+
+def _size(report: Report) -> Table:
+    size = report.rows
+    caption = (
+        f"Rows: {_basis(size).lower()} {size['kept']:,} are the base's and {size['after'] - size['kept']:,} are new."
+    )
+    rows = [_change("Rows", size)]
+    if report.parameters:
+        caption += f" Parameters: {_basis(report.parameters).lower()}"
+        rows.append(_change("Parameters", report.parameters))
+    return Table("Size", caption, ["Count", "Before", "After", "Saved"], rows)
+
+
+def _sources(report: Report) -> Table:
+    points = report.sources["points"]
+    total = sum(points.values())
+    rows = [
+        [
+            label,
+            f"{report.rows['new'][name]:,}" if name in report.rows["new"] else "",
+            f"{points[name] / total:.1%}",
+        ]
+        for name, label in SOURCES.items()
+        if total > 0 and (points[name] or report.rows["new"].get(name))
+    ]
+    header = ["Source", "New rows", "Share of the saving"]
+    return Table("Where the saving comes from", _basis(report.sources), header, rows, "sources" if rows else "")
+
+
+def _protected(report: Report) -> Table:
+    rows = [[Quoted(visible(found["key"])), found["kind"], found["reason"]] for found in report.protected["keys"]]
+    caption = (
+        f"{_basis(report.protected)} A decision is one token, a copy is left as the base splits it, and structure "
+        "and free text may fuse."
+    )
+    return Table("What was protected", caption if rows else "Nothing.", ["Key", "Kind", "Why"], rows)
+
+
+def _best_tokens(report: Report) -> Table:
+    rows = [
+        [Quoted(visible(token.text)), token.kind, f"{token.uses:,}", f"{token.gain:,.0f}"]
+        for token in report.new_tokens[:_N_TOKENS_SHOWN]
+    ]
+    caption = f"Uses are measured and gains estimated on {report.protected['data']}. vocabx_tokens.tsv lists them all."
+    return Table("The best new tokens", caption if rows else "None.", ["Token", "Kind", "Uses", "Gain"], rows)

@@ -1,0 +1,59 @@
+"""Write a folder's report in all its forms: JSON, the list of tokens, the page, the plots and the card."""
+
+from __future__ import annotations
+
+import base64
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from vocabx_hf.publish import outline, plots
+from vocabx_hf.publish.card import write_card
+from vocabx_hf.report import Report, printable
+
+PAGE_FILE = "vocabx_report.html"
+
+
+def write_report(report: Report, folder: Path, tags: Iterable[str] = ()) -> None:
+    tables = outline.tables(report)
+    drawn = {table.plot: plots.draw(report, table.plot) for table in tables if table.plot}
+    has_model = (folder / "config.json").exists()
+    context = {
+        "report": report,
+        "tables": tables,
+        "plots": drawn,
+        "has_model": has_model,
+        "headlines": outline.headlines(report),
+        "limits": outline.LIMITS,
+        "example_caption": outline.example_caption(report),
+    }
+    report.save(folder)
+    for name, svg in drawn.items():
+        (folder / f"vocabx_{name}.svg").write_text(svg, encoding="utf-8")
+    (folder / PAGE_FILE).write_text(_render("page.html.jinja", context), encoding="utf-8")
+    write_card(folder / "README.md", _render("card.md.jinja", context), report, has_model, tags)
+
+
+def _render(name: str, context: dict[str, object]) -> str:
+    environment = Environment(
+        loader=PackageLoader("vocabx_hf.publish"),
+        autoescape=".html" in name,
+        trim_blocks=True,
+        keep_trailing_newline=True,
+        undefined=StrictUndefined,
+    )
+    environment.tests["quoted"] = lambda cell: isinstance(cell, outline.Quoted)
+    environment.filters |= {
+        "base64": lambda text: base64.b64encode(text.encode()).decode(),
+        "printable": printable,
+        "plain": _plain,
+        "code": lambda text: f"<code>{_plain(text)}</code>",
+    }
+    return environment.get_template(name).render(context)
+
+
+def _plain(text: str) -> str:
+    """Text that Markdown, HTML, maths and templates all leave alone: punctuation becomes entities."""
+    return re.sub(r"[^\w ,/-]|_|-(?=-)", lambda match: f"&#{ord(match[0])};", text)

@@ -1,0 +1,142 @@
+"""Reload a folder through the stock loaders and hold it to the seven invariants of docs/format.md."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from importlib.util import find_spec
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from vocabx_hf.errors import VocabXError, first_line
+from vocabx_hf.folders import has_weights
+from vocabx_hf.report import FORMAT_VERSION, REPORT_FILE, Report
+from vocabx_hf.vocabulary import checks
+from vocabx_hf.vocabulary.adapted import MANIFEST_KEY, manifest_of
+from vocabx_hf.vocabulary.origin import config_ids, load_tokenizer, side_config
+
+
+@dataclass(frozen=True)
+class Outcome:
+    number: int
+    invariant: str
+    applies: bool
+    faults: list[str]
+
+
+def verify_folder(folder: Path) -> list[Outcome]:
+    """Raises if the folder is none of ours or its tokenizer does not load."""
+    manifest = side_config(str(folder), "tokenizer_config.json").get(MANIFEST_KEY) if folder.is_dir() else None
+    if not manifest or not (folder / "tokenizer.json").is_file():
+        raise VocabXError(
+            f"{folder} holds no vocabx tokenizer. Name a folder that vocabx wrote; if this is one, another "
+            "tokenizer was saved over it, or a file is missing."
+        )
+    if manifest.get("format_version", 0) > FORMAT_VERSION:
+        raise VocabXError(f"{folder} was written by a newer release. Upgrade vocabx-hf.")
+    tokenizer = load_tokenizer(folder, trust_remote_code=False)
+    from_file = load_tokenizer(folder / "tokenizer.json").backend_tokenizer
+    invariants: list[tuple[str, Any, Callable[[Any], Iterator[str]]]] = [
+        ("Decoding undoes encoding", True, checks.round_trip),
+        ("Untouched text gets the base's tokens", manifest.get("base_tokens"), checks.base_tokens),
+        ("A prompt's ids are a prefix of its chat's", manifest.get("prefixes"), checks.prompt_prefix),
+        (
+            "Protected values keep their edges",
+            manifest.get("decisions") or manifest.get("copies"),
+            checks.protected_values,
+        ),
+        (
+            "AutoTokenizer gives the ids of tokenizer.json",
+            True,
+            partial(checks.same_as_file, from_file=from_file),
+        ),
+        ("Every row and every id names its token", True, partial(_rows_and_ids, folder=folder)),
+        ("The files are as they were built", True, partial(_as_built, folder=folder, from_file=from_file)),
+    ]
+    return [
+        Outcome(number, name, bool(applies), _faults(check, tokenizer))
+        for number, (name, applies, check) in enumerate(invariants, 1)
+    ]
+
+
+def require_sound(folder: Path) -> None:
+    for outcome in verify_folder(folder):
+        if outcome.faults:
+            raise VocabXError(
+                f"The folder fails invariant {outcome.number} ({outcome.invariant}): {outcome.faults[0]}. "
+                "Save the model and its tokenizer again; `vocabx verify` lists every fault."
+            )
+
+
+def _faults(check: Callable[[Any], Iterator[str]], tokenizer: Any) -> list[str]:
+    try:
+        return list(islice(check(tokenizer), 3))
+    except Exception as error:  # Damaged files make the loaders raise anything at all.
+        return [f"the check could not finish: {first_line(error)}"]
+
+
+def _as_built(tokenizer: Any, folder: Path, from_file: Tokenizer) -> Iterator[str]:
+    yield from checks.as_built(tokenizer, from_file)
+    report = folder / REPORT_FILE
+    if report.exists() and Report.load(report).fingerprint != manifest_of(tokenizer)["fingerprint"]:
+        yield f"{REPORT_FILE} describes another vocabulary"
+
+
+def _rows_and_ids(tokenizer: Any, folder: Path) -> Iterator[str]:
+    manifest = manifest_of(tokenizer)
+    if sorted(tokenizer.get_vocab().values()) != list(range(len(tokenizer))):
+        yield "the tokenizer's ids have gaps"
+    for token, i in zip(*_added_by_post_processor(tokenizer), strict=True):
+        if tokenizer.convert_ids_to_tokens(i) != token:
+            yield f"the tokenizer adds {token} under the id {i}, which is another token's"
+    config = side_config(str(folder), "config.json")
+    if not config and not has_weights(folder):
+        return
+    record = config.get(MANIFEST_KEY) or {}
+    if record.get("fingerprint") != manifest["fingerprint"]:
+        yield "config.json is missing, or belongs to a model with another vocabulary"
+        return
+    if has_weights(folder) and (folder / "adapter_config.json").exists():
+        yield "an adapter lies beside the merged weights, and loaders would apply it a second time"
+    configs = {"config": config, "generation_config": side_config(str(folder), "generation_config.json")}
+    for name, ids in config_ids(configs):
+        # Trainers bring these ids in line with the tokenizer's own.
+        role = name.rpartition(".")[2].removesuffix("_id")
+        own = {"bos_token": [tokenizer.bos_token], "pad_token": [tokenizer.pad_token, tokenizer.eos_token]}
+        own["eos_token"] = [tokenizer.eos_token, manifest["end_of_turn"]]
+        allowed = [*filter(None, own.get(role, ()))]
+        allowed += [
+            token
+            for key, tokens in record["tokens"].items()
+            if key.split(".")[-1] == name.split(".")[-1]
+            for token in tokens
+        ]
+        for i in ids:
+            if (token := tokenizer.backend_tokenizer.id_to_token(i)) not in allowed and (token or role in own):
+                yield f"{name} is {i}, which names {token!r} and not one of {sorted(set(filter(None, allowed)))}"
+    n_rows = (config.get("text_config") or config).get("vocab_size")
+    if manifest["method"] != "none" and n_rows != len(tokenizer):
+        yield f"the model has {n_rows} rows for {len(tokenizer)} tokens"
+    if not has_weights(folder):
+        yield "config.json has no weights beside it"
+    elif find_spec("torch"):
+        yield from _loading_faults(folder)
+
+
+def _added_by_post_processor(tokenizer: Any) -> tuple[list[str], list[int]]:
+    encoding = tokenizer.backend_tokenizer.encode("")
+    return encoding.tokens, encoding.ids
+
+
+def _loading_faults(folder: Path) -> Iterator[str]:
+    from transformers import AutoModelForCausalLM
+
+    _, found = AutoModelForCausalLM.from_pretrained(
+        folder, dtype="auto", trust_remote_code=False, output_loading_info=True
+    )
+    for name in sorted(found["missing_keys"]):
+        yield f"the weights lack {name}"

@@ -1,0 +1,1 @@
+"""Swapping the vocabulary inside TRL's SFTTrainer, and exporting what it trains."""

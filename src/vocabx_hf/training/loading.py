@@ -1,0 +1,71 @@
+"""Fill in what SFTTrainer would make for itself (its config, the model, the tokenizer), since the swap needs it first."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoProcessor, set_seed
+from trl import SFTConfig, clone_chat_template
+from trl.trainer.utils import create_model_from_path
+
+from vocabx_hf.errors import VocabXError, first_line
+from vocabx_hf.model.remap import unwrapped
+from vocabx_hf.vocabulary.origin import load_tokenizer
+
+
+def name_of(model: Any) -> str:
+    return model if isinstance(model, str) else unwrapped(model).config.name_or_path
+
+
+def ensure_config(arguments: dict[str, Any]) -> Any:
+    args = arguments.get("args")
+    if args is None:
+        args = SFTConfig(f"{name_of(arguments['model']).split('/')[-1]}-SFT")
+    elif not isinstance(args, SFTConfig):
+        settings = {**args.to_dict(), "hub_token": args.hub_token}
+        settings.pop("push_to_hub_token", None)
+        args = SFTConfig(**settings)
+    arguments["args"] = args
+    return args
+
+
+def ensure_processor(arguments: dict[str, Any], config: Any) -> Any:
+    if arguments.get("processing_class") is None:
+        name, keywords = name_of(arguments["model"]), loading_keywords(arguments["args"])
+        has_processor = "vision_config" in config.sub_configs
+        load = AutoProcessor.from_pretrained if has_processor else load_tokenizer
+        arguments["processing_class"] = load(name, **keywords)
+    return arguments["processing_class"]
+
+
+def loading_keywords(args: Any) -> dict[str, Any]:
+    given = {"trust_remote_code": getattr(args, "trust_remote_code", False), **(args.model_init_kwargs or {})}
+    return {name: given[name] for name in ("revision", "trust_remote_code", "token") if name in given}
+
+
+def ensure_model(arguments: dict[str, Any]) -> Any:
+    args, name = arguments["args"], arguments["model"]
+    if isinstance(name, str):
+        keywords = {**loading_keywords(args), **(args.model_init_kwargs or {})}
+        if arguments.get("quantization_config") is not None:
+            keywords["quantization_config"] = arguments.pop("quantization_config")
+        if args.world_size > 1 or args.use_cpu:
+            keywords["device_map"] = None
+        set_seed(args.seed)
+        try:
+            arguments["model"] = create_model_from_path(name, **keywords)
+        except OSError as error:
+            raise VocabXError(f"The model {name!r} has not loaded: {first_line(error)}. Check its files.") from error
+    return arguments["model"]
+
+
+def apply_chat_template_path(arguments: dict[str, Any]) -> None:
+    """TRL would do this after the swap, but the template decides the text to learn from, and may add tokens."""
+    path, processor = arguments["args"].chat_template_path, arguments["processing_class"]
+    if path and Path(path).is_file() and os.fspath(path).endswith((".jinja", ".j2")):
+        processor.chat_template = Path(path).read_text(encoding="utf-8")
+    elif path:
+        set_seed(arguments["args"].seed)
+        clone_chat_template(arguments["model"], processor, path)

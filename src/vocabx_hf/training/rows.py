@@ -1,0 +1,57 @@
+"""The rows that an SFTTrainer is about to train on, as its own preparation will see them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sized
+from typing import Any
+
+from vocabx_hf.errors import VocabXError
+
+# A stream may have no end, so the vocabulary is learnt from its start.
+MAX_STREAMED_ROWS = 100_000
+MAX_STREAMED_CHARACTERS = 100_000_000
+
+
+def check_untokenized(arguments: Mapping[str, Any]) -> None:
+    if (arguments["args"].dataset_kwargs or {}).get("skip_prepare_dataset"):
+        raise VocabXError(
+            "With skip_prepare_dataset, TRL does not tokenize, so the model would train on old ids. Remove it from "
+            "dataset_kwargs and pass the text."
+        )
+    evaluation = arguments.get("eval_dataset")
+    data_sets = evaluation.values() if isinstance(evaluation, Mapping) else [evaluation]
+    for data_set in (arguments.get("train_dataset"), *data_sets):
+        check_has_no_ids(data_set)
+
+
+def check_has_no_ids(data_set: Any) -> None:
+    if data_set is not None and {"input_ids", "labels"} & _id_columns(next(iter(data_set), {})):
+        raise VocabXError(
+            "The data is pre-tokenized: its input_ids or labels are the old vocabulary's. Pass the text, and "
+            "let the trainer tokenize it."
+        )
+
+
+def _id_columns(row: Any) -> set[str]:
+    return (
+        {name for name, value in row.items() if not isinstance(value, (str, int))}
+        if isinstance(row, Mapping)
+        else set()
+    )
+
+
+def training_rows(arguments: Mapping[str, Any]) -> Iterator[Any]:
+    data_set, formatting = arguments["train_dataset"], arguments.get("formatting_func")
+    text_field = arguments["args"].dataset_text_field
+    n_characters = 0
+    for n_rows, row in enumerate(data_set, 1):
+        if formatting:
+            yield formatting(row)
+        elif text_field in row and not {"prompt", "messages", "conversations"} & row.keys():
+            yield row[text_field]
+        else:
+            yield row
+        if not isinstance(data_set, Sized):
+            n_characters += len(str(row))
+            if n_rows >= MAX_STREAMED_ROWS or n_characters >= MAX_STREAMED_CHARACTERS:
+                return

@@ -1,0 +1,203 @@
+"""Swap the vocabulary in an SFTTrainer's arguments, before the trainer tokenizes anything."""
+
+from __future__ import annotations
+
+import inspect
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from accelerate.utils import broadcast_object_list
+from transformers import AutoConfig
+from trl import SFTTrainer
+
+from vocabx_hf.errors import VocabXError, first_line
+from vocabx_hf.folders import check_not_base
+from vocabx_hf.model.ids import Translator, apply_edits
+from vocabx_hf.model.remap import (
+    OFFLINE_ROUTE,
+    check_remappable,
+    record_of,
+    resize_and_remap_embeddings,
+    token_parameters,
+    unwrapped,
+)
+from vocabx_hf.options import Options
+from vocabx_hf.progress import say
+from vocabx_hf.publish.card import read_card
+from vocabx_hf.publish.hub import check_can_push, create_repo
+from vocabx_hf.training import loading, lora
+from vocabx_hf.training.rows import check_untokenized, training_rows
+from vocabx_hf.vocabulary.adapted import become, manifest_of
+from vocabx_hf.vocabulary.origin import stored_report
+from vocabx_hf.vocabulary.trainer import VocabXTokenizerTrainer
+
+_PARAMETER_NAMES = list(inspect.signature(SFTTrainer.__init__).parameters)[1:]
+
+
+def bind(positional: tuple[Any, ...], keywords: dict[str, Any]) -> dict[str, Any]:
+    """`SFTTrainer`'s arguments, all by name."""
+    return dict(**dict(zip(_PARAMETER_NAMES, positional, strict=False)), **keywords)
+
+
+@contextmanager
+def swap_vocabulary(arguments: dict[str, Any], keywords: Mapping[str, Any]) -> Iterator[Any]:
+    """Change `arguments`, and the script's own objects in them, and yield the tokenizer. Make the trainer inside."""
+    Options.from_keywords({name: value for name, value in keywords.items() if name != "example"})
+    if arguments.get("model") is None or arguments.get("train_dataset") is None:
+        raise VocabXError("The vocabulary is learnt as the trainer is made, so pass it model= and train_dataset=.")
+    args = loading.ensure_config(arguments)
+    check_not_base(Path(args.output_dir), loading.name_of(arguments["model"]))
+    read_card(Path(args.output_dir, "README.md"))
+    config = _config(arguments["model"], args)
+    adapted = bool(record_of(config))
+    if not adapted:
+        check_untokenized(arguments)
+        _check_whole_weights(arguments, config)
+    if args.push_to_hub:
+        _prepare_push(args)
+
+    processor = loading.ensure_processor(arguments, config)
+    tokenizer = getattr(processor, "tokenizer", processor)
+    _check_same_vocabulary(config, tokenizer)
+    model = loading.ensure_model(arguments)
+    _check_optimizer(arguments)
+    if arguments.get("peft_config") is not None:
+        arguments["peft_config"] = lora.without_token_tables(arguments["peft_config"], model)
+    if adapted:
+        report = getattr(tokenizer, "vocabx_report", None) or stored_report(loading.name_of(model))
+        become(tokenizer, tokenizer)
+        tokenizer.vocabx_report = report
+    else:
+        _swap(arguments, tokenizer, keywords)
+
+    template_path, init_keywords = args.chat_template_path, args.model_init_kwargs
+    args.chat_template_path, args.model_init_kwargs = template_path if adapted else None, None
+    try:
+        yield tokenizer
+    finally:
+        args.chat_template_path, args.model_init_kwargs = template_path, init_keywords
+
+
+def _swap(arguments: dict[str, Any], tokenizer: Any, keywords: Mapping[str, Any]) -> None:
+    args, model, processor = arguments["args"], arguments["model"], arguments["processing_class"]
+    loading.apply_chat_template_path(arguments)
+    check_remappable(unwrapped(model), tokenizer.backend_tokenizer)
+    new = _learn_once(arguments, tokenizer, keywords)
+
+    collator = arguments.get("data_collator")
+    translator = Translator(tokenizer.backend_tokenizer, new.backend_tokenizer)
+    holders = [collator] if processor is tokenizer else [collator, processor]
+    edits = [edit for holder in holders for edit in translator.edits(holder)]
+    resize_and_remap_embeddings(model, tokenizer, new)
+    apply_edits(edits)
+    become(tokenizer, new)
+    if hasattr(getattr(collator, "tokenizer", None), "backend_tokenizer"):
+        become(collator.tokenizer, new)
+
+    _say(args, str(new.vocabx_report))
+    for warning in new.vocabx_report.warnings:
+        _say(args, warning)
+    if args.packing:
+        _say(
+            args,
+            "with packing, fewer tokens make fewer steps in an epoch. Check warmup_steps, max_steps and save_steps.",
+        )
+
+
+def _learn_once(arguments: dict[str, Any], tokenizer: Any, keywords: Mapping[str, Any]) -> Any:
+    """The first process learns the vocabulary, and hands it, or its error, to the others."""
+    args, model = arguments["args"], unwrapped(arguments["model"])
+    outcome: list[Any] = [None]
+    if args.process_index == 0:
+        named = [
+            tokenizer.convert_tokens_to_ids(token)
+            for token in (args.eos_token, getattr(args, "pad_token", None))
+            if token
+        ]
+        config = {
+            **model.config.to_dict(),
+            "generation": model.generation_config.to_dict(),
+            "named_token_id": named,
+        }
+        template = getattr(arguments["processing_class"], "chat_template", None)
+        template = None if template == tokenizer.chat_template else template
+        try:
+            trainer = VocabXTokenizerTrainer(tokenizer, chat_template=template, model_config=config, **keywords)
+            outcome[0] = trainer.train_from_iterator(training_rows(arguments))
+        except Exception as error:
+            outcome[0] = error
+    if args.world_size > 1:
+        broadcast_object_list(outcome)
+    if isinstance(outcome[0], Exception):
+        raise outcome[0]
+    return outcome[0]
+
+
+def _config(model: Any, args: Any) -> Any:
+    if not isinstance(model, str):
+        return unwrapped(model).config
+    try:
+        return AutoConfig.from_pretrained(model, **loading.loading_keywords(args))
+    except (OSError, ValueError) as error:
+        raise VocabXError(f"No model could be loaded from {model!r}: {first_line(error)}. Check the name.") from error
+
+
+def _check_whole_weights(arguments: Mapping[str, Any], config: Any) -> None:
+    args = arguments["args"]
+    quantised = (
+        arguments.get("quantization_config")
+        or getattr(config, "quantization_config", None)
+        or (args.model_init_kwargs or {}).get("quantization_config")
+    )
+    found = {
+        "FSDP": args.fsdp or os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true",
+        "DeepSpeed": args.deepspeed or os.environ.get("ACCELERATE_USE_DEEPSPEED", "").lower() == "true",
+        "quantised weights": quantised,
+    }
+    for name, in_use in found.items():
+        if in_use:
+            raise VocabXError(f"The vocabulary cannot be swapped during a run with {name}. {OFFLINE_ROUTE}")
+
+
+def _check_same_vocabulary(config: Any, tokenizer: Any) -> None:
+    if record_of(config).get("fingerprint") != manifest_of(tokenizer).get("fingerprint"):
+        raise VocabXError(
+            "The model and the tokenizer have different vocabularies: one was adapted without the other. Load both "
+            "from the base, or both from one adapted folder. (The callback changes a script's tokenizer in place.)"
+        )
+
+
+def _check_optimizer(arguments: Mapping[str, Any]) -> None:
+    model, optimizer = arguments["model"], (arguments.get("optimizers") or [None])[0]
+    tables = token_parameters(model)
+    with_lora = arguments.get("peft_config") is not None or model is not unwrapped(model)
+    if not with_lora and not all(table.requires_grad for table in tables):
+        raise VocabXError("The embedding or the head is frozen, so the new rows would never train. Unfreeze both.")
+    if optimizer is not None:
+        held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+        if any(id(table) not in held or optimizer.state.get(table) for table in tables):
+            raise VocabXError(
+                "The optimizer would miss the new rows: it lacks the embedding or the head, or has stepped on the "
+                "old ones. Give it all of model.parameters(), or pass optimizer_cls_and_kwargs= instead."
+            )
+
+
+def _prepare_push(args: Any) -> None:
+    """Fail now, not after training, if the push cannot work."""
+    repo_id = args.hub_model_id or Path(args.output_dir).absolute().name
+    if args.hub_private_repo is None:
+        args.hub_private_repo = True
+    # Pushes from checkpoints send all of output_dir, unverified.
+    args.hub_strategy = type(args.hub_strategy)("end")
+    check_can_push(repo_id, args.hub_token)
+    if args.process_index == 0:
+        create_repo(repo_id, args.hub_private_repo, args.hub_token)
+    _say(args, f"{repo_id} gets one commit, when training ends; checkpoints are not pushed.")
+
+
+def _say(args: Any, message: str) -> None:
+    if args.process_index == 0:
+        say(message)
