@@ -1,12 +1,17 @@
 from vocabx_hf.cli.flags import AsJson, Job, Output, Overwrite, takes_job
 from vocabx_hf.cli.printing import print_result
-from vocabx_hf.folders import check_not_base, staged
+from vocabx_hf.errors import VocabXError
+from vocabx_hf.folders import check_not_base, has_weights, staged
 
 
 @takes_job
 def build(job: Job, output: Output, overwrite: Overwrite = False, as_json: AsJson = False) -> None:
     """Write the new tokenizer and its report. The model's folder may hold only a tokenizer."""
     check_not_base(output, job.model)
+    if has_weights(output) and not overwrite:
+        raise VocabXError(
+            f"{output} holds a model, which a new tokenizer would replace. Choose another folder, or --overwrite."
+        )
     with staged(output, overwrite) as folder:
         from vocabx_hf.publish.rendering import write_report
 

@@ -17,7 +17,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 def demo(
     output: Output = Path("vocabx-demo"),
     model: Annotated[str, typer.Option(help="A Hub id or a folder.")] = MODEL,
-    rows: Annotated[int, typer.Option(min=10, max=1_000, help="How many rows to train on.")] = 640,
+    rows: Annotated[int, typer.Option(min=10, max=1_000, help="How many rows to train on.")] = 480,
     overwrite: Overwrite = False,
     as_json: AsJson = False,
 ) -> None:

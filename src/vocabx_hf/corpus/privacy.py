@@ -29,8 +29,14 @@ _KEY_LIKE = (
     r"|(?<=(?i:password|passwd|secret|api[_-]?key|access[_-]?token)[\"']? ?[:=] ?[\"']?)[^\s\"',;]{6,}+"
 )
 
+_ALWAYS = regex.compile(f"{_EMAIL}|{_KNOWN_CREDENTIAL}")
+# Each match of `_ALWAYS` holds one of these, and looking for them is much quicker.
+_HINTS = (
+    "@", "k-", "k_", "hf_", "ghp_", "gho_", "ghu_", "ghs_", "ghr_", "npm_", "whsec_", "github_pat_", "glpat-", "xox",
+    "pypi-", "AIza", "ya29.", "AKIA", "ASIA", "eyJ", "Bearer ", "-----BEGIN ",
+)  # fmt: skip
 _PATTERNS = {
-    "max": regex.compile(f"{_EMAIL}|{_KNOWN_CREDENTIAL}"),
+    "max": _ALWAYS,
     "safe": regex.compile(f"{_EMAIL}|{_KNOWN_CREDENTIAL}|{_KEY_LIKE}|{_LONG_NUMBER}"),
 }
 
@@ -41,4 +47,6 @@ def private_spans(text: str, preset: str) -> list[tuple[int, int]]:
     >>> private_spans("Write to jo@example.org.", "max")
     [(9, 23)]
     """
+    if preset == "max" and not any(hint in text for hint in _HINTS):
+        return []
     return [match.span() for match in _PATTERNS[preset].finditer(text)]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +11,7 @@ import torch
 
 from vocabx_hf.corpus.document import Document
 from vocabx_hf.corpus.render import Renderer
+from vocabx_hf.corpus.shapes import is_chat
 from vocabx_hf.progress import track
 
 _BATCH = 32
@@ -25,14 +27,16 @@ class Answer:
     stopped: bool
 
 
-def answer_rows(model: Any, tokenizer: Any, documents: Sequence[Document], chat: bool) -> list[Answer]:
-    """Each document's last answer, beside the model's. `chat` says that the documents came through the template."""
-    end_of_turn = Renderer(tokenizer).end_of_turn if chat else ""
-    pairs = []
-    for document in documents:
+def answer_rows(model: Any, tokenizer: Any, rows: Sequence[Any]) -> list[Answer]:
+    """Each row's last answer, beside the model's."""
+    renderer = Renderer(tokenizer)
+    pairs, prompts = [], []
+    for row in rows:
+        document, chat = renderer.render(row), is_chat(row)
         for start, end in document.answers()[-1:]:
-            pairs.append((document.text[:start], document.text[start:end].removesuffix(end_of_turn)))
-    prompts = [tokenizer.encode(prompt, add_special_tokens=not chat) for prompt, _ in pairs]
+            prompt, reference = document.text[:start], document.text[start:end]
+            pairs.append((prompt, reference.removesuffix(renderer.end_of_turn) if chat else reference))
+            prompts.append(tokenizer.encode(prompt, add_special_tokens=not chat))
     order = sorted(range(len(pairs)), key=lambda i: len(prompts[i]))
     eos = model.generation_config.eos_token_id
     stops = sorted({tokenizer.eos_token_id, *(eos if isinstance(eos, list) else [eos])} - {None})
@@ -88,4 +92,4 @@ def bits_per_byte(model: Any, tokenizer: Any, documents: Sequence[Document], max
         start = max(start, 1)
         logits = model.eval()(input_ids=tensor[:, :-1], logits_to_keep=len(ids) - start).logits[0]
         nats += torch.nn.functional.cross_entropy(logits.float(), tensor[0, start:], reduction="sum").item()
-    return nats / torch.tensor(2.0).log().item() / max(sum(len(scored.encode()) for _, scored in pairs), 1)
+    return nats / math.log(2) / max(sum(len(scored.encode()) for _, scored in pairs), 1)

@@ -10,7 +10,6 @@ from statistics import fmean
 from typing import Any
 
 from vocabx_hf.corpus.render import Renderer
-from vocabx_hf.corpus.shapes import is_chat
 from vocabx_hf.corpus.values import scan
 from vocabx_hf.measure.generation import Answer, answer_rows, bits_per_byte
 from vocabx_hf.report import Report, Section
@@ -23,7 +22,7 @@ def measure_quality(model: Any, tokenizer: Any, rows: Sequence[Any], report: Rep
     """Fill `report.quality` and add its warnings. Returns the model's answers."""
     renderer = Renderer(tokenizer)
     documents = [renderer.render(row) for row in rows]
-    answers = answer_rows(model, tokenizer, documents, chat=is_chat(rows[0]))
+    answers = answer_rows(model, tokenizer, rows)
     report.quality = {
         "basis": "measured",
         "data": f"{len(rows):,} evaluation rows",

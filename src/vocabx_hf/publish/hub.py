@@ -97,7 +97,7 @@ def _retried(request: Callable[[], T]) -> T:
             if not waits or (0 < status < 500 and status != 429) or (not status and isinstance(error, ValueError)):
                 cause = (
                     _ADVICE.get(status)
-                    or f"{'the server failed' if status >= 500 else 'no success'} ({first_line(error)})"
+                    or f"{'the server failed' if status else 'no connection held'} ({first_line(error)})"
                 )
                 raise VocabXError(f"The push to the Hub failed: {cause}.") from error
             asked = response.headers.get("Retry-After", "") if response is not None else ""

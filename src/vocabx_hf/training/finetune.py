@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from datasets import Dataset
 from transformers import PrinterCallback, ProgressCallback, TrainerCallback
-from trl import SFTConfig
+from trl import SFTConfig, SFTTrainer
 
 from vocabx_hf.corpus.render import Renderer
 from vocabx_hf.corpus.shapes import is_chat
 from vocabx_hf.options import Recipe
 from vocabx_hf.progress import bar
-from vocabx_hf.training.unpatched import make_sft_trainer
+from vocabx_hf.training.run import Run
 
 # 3e-4 suits SmolLM2-135M. Larger models want less: this gives 1.4e-4 at 0.6B parameters and 4e-5 at 8B.
 _LEARNING_RATE, _AT_PARAMETERS = 3e-4, 135e6
@@ -56,7 +56,8 @@ def fine_tune(model: Any, tokenizer: Any, rows: Sequence[Any], recipe: Recipe, f
         save_strategy="no",
         report_to="none",
     )
-    trainer = make_sft_trainer(model, args, train_dataset=data_set, processing_class=tokenizer, peft_config=peft_config)
+    trainer = SFTTrainer(model, args, train_dataset=data_set, processing_class=tokenizer, peft_config=peft_config)
+    Run(trainer, tokenizer)
     for printer in (PrinterCallback, ProgressCallback):
         trainer.remove_callback(printer)
     with bar("Fine-tuning", 1) as show:

@@ -53,8 +53,8 @@ def swap_vocabulary(arguments: dict[str, Any], keywords: Mapping[str, Any]) -> I
     read_card(Path(args.output_dir, "README.md"))
     config = _config(arguments["model"], args)
     adapted = bool(record_of(config))
+    check_untokenized(arguments)
     if not adapted:
-        check_untokenized(arguments)
         _check_whole_weights(arguments, config)
     if args.push_to_hub:
         _prepare_push(args)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -21,7 +20,7 @@ from vocabx_hf.vocabulary.cuts import Cuts, plan_cuts
 from vocabx_hf.vocabulary.lattice import Lattice, build_lattice
 from vocabx_hf.vocabulary.miners import MINERS
 from vocabx_hf.vocabulary.pruning import Ancestry
-from vocabx_hf.vocabulary.selection import ROW_MULTIPLE, Budget, NewToken, Selection, Selector
+from vocabx_hf.vocabulary.selection import Budget, NewToken, Selection, Selector, aligned
 from vocabx_hf.vocabulary.spelling import pieces_of
 from vocabx_hf.vocabulary.tokenizer_file import assemble
 
@@ -88,20 +87,17 @@ class Learner:
         )
         self._check_room(n_set_aside, "byte, special and decision tokens")
 
-        n_rows = self.ceiling
-        if n_rows - n_rows % ROW_MULTIPLE >= self.ancestry.required.sum() + n_set_aside + ROW_MULTIPLE:
-            n_rows -= n_rows % ROW_MULTIPLE
         budget = Budget(
-            n_rows=n_rows,
+            n_rows=aligned(self.ceiling, int(self.ancestry.required.sum()) + n_set_aside),
             n_rows_set_aside=n_set_aside,
             max_macros=sys.maxsize if options.max_macros is None else options.max_macros,
             max_subwords=sys.maxsize if options.max_subwords is None else options.max_subwords,
             min_documents=MIN_DOCUMENTS[options.preset],
-            keep_grid=options.preset == "safe",
+            teachable=options.preset == "safe",
             row_share=self.row_share,
             miners=miners,
         )
-        boundary = patterns.boundary(within_numbers=options.preset == "max" and not os.environ.get("ND"))
+        boundary = patterns.boundary(within_numbers=options.preset == "max")
         lattice = build_lattice(documents, base, cuts, findings, boundary, options)
         selection = Selector(lattice, base, self.ancestry, set(cuts.decisions), budget).select()
         new_tokens = {token.token: token for token in (*selection.subwords, *selection.macros.values())}

@@ -27,9 +27,9 @@ def make_manifest(new: Any, base: Any, cuts: Cuts, renderer: Renderer) -> dict[s
     unchanged = {}
     for text in probe_texts(_N_PROBES):
         tokens = base.tokenize(text)
-        if not cuts.touch(text) and all(token in base_vocab for token in new.tokenize(text)):
-            if all(token in vocab for token in tokens):
-                unchanged[text] = tokens
+        nothing_new = all(token in base_vocab for token in new.tokenize(text))
+        if nothing_new and all(token in vocab for token in tokens) and not cuts.touch(text):
+            unchanged[text] = tokens
     return {
         "format_version": FORMAT_VERSION,
         "n_rows": len(vocab),

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterable
 
 import numpy as np
@@ -67,17 +66,14 @@ class Ancestry:
 
     def values(self, weight: Array, n_documents: Array, n_documents_at_start: Array) -> Array:
         """What each token is expected to save on unseen text: one token each time that its merge applies."""
-        values = weight * np.maximum(n_documents - float(os.environ.get("BD", 0.5)), 0) / np.maximum(n_documents, 1)
+        values = weight * np.maximum(n_documents - 0.5, 0) / np.maximum(n_documents, 1)
         # Good-Turing: unseen tokens will be used about as much as those of a single document were. Earlier
         # merges were commoner in the base's own data, so they get more of that.
         prior = 1 / (np.arange(len(values)) + 1000.0)
         rare = self.usable & (n_documents <= 1)
-        mean_price = weight.sum() / max(n_documents.sum(), 1)
-        values += (
-            prior * max(weight[rare].sum(), 1e-6) / max(prior[rare].sum(), 1e-6) * float(os.environ.get("BP", 0.5))
-        )
+        values += prior * max(weight[rare].sum(), 1e-6) / max(prior[rare].sum(), 1e-6)
         # A word that macros cover wherever it was seen will still turn up in new company.
-        values += float(os.environ.get("BC", 0.2)) * np.log1p(n_documents_at_start)
+        values += 0.3 * np.log1p(n_documents_at_start)
         values[~self.usable] = -1
         values[self.required] = np.inf
         return self.raise_parents(values)

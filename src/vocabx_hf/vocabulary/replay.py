@@ -15,7 +15,7 @@ from vocabx_hf.vocabulary.jit import Array, compiled
 from vocabx_hf.vocabulary.lattice import Lattice
 from vocabx_hf.vocabulary.miners import Candidates
 
-_TOTAL, _N_DOCUMENTS, _DOCUMENT, _IN_DOCUMENT, _LARGEST = range(5)
+_TOTAL, _N_DOCUMENTS, _DOCUMENT = range(3)
 
 
 class Usage(NamedTuple):
@@ -36,8 +36,6 @@ class Replay(NamedTuple):
     saving: Array
     """By candidate: what adding it would save or, if it is chosen, what dropping it would cost."""
     n_documents: Array
-    largest: Array
-    """The part of the saving that comes from its best document."""
 
 
 def replay(lattice: Lattice, candidates: Candidates, chosen: Array, piece_costs: Array) -> Replay:
@@ -46,7 +44,7 @@ def replay(lattice: Lattice, candidates: Candidates, chosen: Array, piece_costs:
     remaining, longest, visited, tally = _replay(
         lattice.step, lattice.stride, lattice.price, lattice.document, step_costs, candidates, chosen
     )
-    return Replay(remaining, longest, visited, tally[:, _TOTAL], tally[:, _N_DOCUMENTS], tally[:, _LARGEST])
+    return Replay(remaining, longest, visited, tally[:, _TOTAL], tally[:, _N_DOCUMENTS])
 
 
 @compiled
@@ -74,7 +72,7 @@ def _replay(
             remaining[at] = price[at] * step_costs[step[at]] + remaining[at + stride[at]]
 
     visited = np.zeros(len(step), np.bool_)
-    tally = np.zeros((len(parent), 5), np.float32)
+    tally = np.zeros((len(parent), 3))
     at = 0
     while at < len(step):
         visited[at] = True
@@ -98,10 +96,7 @@ def _count(tally: Array, node: int, saving: float, document: int) -> None:
     if tally[node, _DOCUMENT] != document + 1:
         tally[node, _DOCUMENT] = document + 1
         tally[node, _N_DOCUMENTS] += 1
-        tally[node, _IN_DOCUMENT] = 0
     tally[node, _TOTAL] += saving
-    tally[node, _IN_DOCUMENT] += saving
-    tally[node, _LARGEST] = max(tally[node, _LARGEST], tally[node, _IN_DOCUMENT])
 
 
 @compiled

@@ -8,7 +8,6 @@ fits under the ceiling. A few more rounds at that level swap weak tokens for bet
 from __future__ import annotations
 
 import math
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -25,11 +24,13 @@ from vocabx_hf.vocabulary.pruning import Ancestry, token_usage
 from vocabx_hf.vocabulary.replay import Replay, Usage, accept, piece_usage, replay
 from vocabx_hf.vocabulary.subwords import Subwords, learn_subwords, traits_of
 
-_FALL = float(os.environ.get("FALL", 0.7))
-_N_SWAP_ROUNDS = int(os.environ.get("SW", 6))
+_FALL = 0.7
+_N_SWAP_ROUNDS = 6
 _ROUNDS_PER_RELEARN = 3
 _MAX_RETRIES = 8
-ROW_MULTIPLE = 64
+# More than one, since the best of very many candidates were partly lucky.
+_DOCUMENTS_DISCOUNTED = 1.5
+_ROW_MULTIPLE = 64
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,8 @@ class Budget:
     max_macros: int
     max_subwords: int
     min_documents: int
-    keep_grid: bool
+    teachable: bool
+    """Whether macros must follow the base's pieces, and subwords be common in the final encoding."""
     row_share: float = 0
     """If not 0, a row must save this share of the cost of all the generated text."""
     miners: tuple[str, ...] = MINERS
@@ -69,9 +71,17 @@ class Selection:
     cost_after: float
 
 
+def aligned(n_rows: int, n_needed: int) -> int:
+    """Round down to the multiple of rows that matrix kernels like, unless that would leave no room to choose."""
+    rounded = n_rows - n_rows % _ROW_MULTIPLE
+    return rounded if rounded >= n_needed + _ROW_MULTIPLE else n_rows
+
+
 class Selector:
     def __init__(self, lattice: Lattice, base: Base, ancestry: Ancestry, decisions: set[str], budget: Budget) -> None:
         self.lattice, self.base, self.ancestry, self.budget = lattice, base, ancestry, budget
+        # Nothing that saves less than half a token is worth teaching, however many rows are free.
+        self._least_gain = 0.5 * float(lattice.price.min(where=lattice.price > 0, initial=lattice.price.max(initial=1)))
         self.traits = traits_of(base)
         spelt = [base.spell(piece) for piece in lattice.pieces]
         self.pieces = Strings(base, spelt)
@@ -88,8 +98,8 @@ class Selector:
         self.eligible = ~np.isin(self.candidates.hash, self.taken)
         self.eligible &= np.isin(self.candidates.miner, [MINERS.index(miner) for miner in budget.miners])
         self.eligible[0] = False
-        if budget.keep_grid or lattice.marks.any():
-            self.eligible &= harmless(self.candidates, lattice.marks, self.state.visited, budget.keep_grid)
+        if budget.teachable or lattice.marks.any():
+            self.eligible &= harmless(self.candidates, lattice.marks, self.state.visited, budget.teachable)
         self.frozen = self.is_decision | (piece_usage(lattice, self._protected_steps()).n_documents > 0)
 
         self.n_documents_at_start = ancestry.usage(self.unpruned, self._usage())[1]
@@ -108,19 +118,9 @@ class Selector:
                 n_swap_rounds += threshold == rent
                 self._swap_macros(gains, threshold, rent)
                 n_rounds += 1
+                self.state = self._replay()
                 if n_rounds % _ROUNDS_PER_RELEARN == 0 or threshold == rent:
                     self._refit_bpe(threshold)
-                self.state = self._replay()
-                if os.environ.get("V"):
-                    print(
-                        n_rounds,
-                        round(threshold, 2),
-                        round(rent, 2),
-                        self.chosen.sum(),
-                        len(self.subwords.gains),
-                        self.kept.sum(),
-                        1 - self.state.remaining[0] / self.cost_before,
-                    )
                 show(0.9 * math.log(max(top / threshold, 1)) / math.log(max(top / rent, 2)))
             return self._settle()
 
@@ -143,8 +143,7 @@ class Selector:
         """What each macro is expected to save on unseen text, which is less the fewer documents vouch for it."""
         state = self.state
         n = np.maximum(state.n_documents, 1)
-        a, d = float(os.environ.get("LA", 0)), float(os.environ.get("MD", 1))
-        gains = state.saving * (1 - a) * (n - d) / n + a * (state.saving - state.largest)
+        gains = state.saving * (n - _DOCUMENTS_DISCOUNTED) / n
         return np.where(self.eligible & (state.n_documents >= self.budget.min_documents) & (state.saving > 0), gains, 0)
 
     def _base_values(self, usage: Usage) -> Array:
@@ -156,13 +155,15 @@ class Selector:
 
     def _rent(self, gains: Array) -> float:
         """The least that a new token must gain to hold a row."""
-        price = self.lattice.price
-        # Nothing that saves less than half a token is worth teaching, however many rows are free.
-        floor = max(0.5 * float(price.min(where=price > 0, initial=price.max(initial=1))), self._row_cost())
+        return max(self._row_value(gains), self._least_gain)
+
+    def _row_value(self, gains: Array) -> float:
+        """The value of the weakest token under the ceiling, or what a row of the head costs if that is more."""
         held = np.concatenate((self.values, self.subwords.gains, gains[self.chosen]))
         n_over = len(held) - self._n_rows
-        rent = float(np.partition(held, n_over)[n_over]) if n_over > 0 else 0
-        return min(max(rent, floor), 2 * self.cost_before + floor)
+        weakest = float(np.partition(held, n_over)[n_over]) if n_over > 0 else 0
+        # Where only required tokens fit, the weakest is infinite; nothing can save more than all there is.
+        return min(max(weakest, self._row_cost()), 2 * self.cost_before + 1)
 
     def _row_cost(self) -> float:
         if not self.budget.row_share:
@@ -176,7 +177,7 @@ class Selector:
     def _swap_macros(self, gains: Array, threshold: float, rent: float) -> None:
         wanted = np.flatnonzero(~self.chosen & (gains >= threshold))
         ranked = wanted[np.argsort(-gains[wanted], kind="stable")]
-        self.chosen &= gains >= max(rent, threshold * float(os.environ.get("DR", 0.5)))
+        self.chosen &= gains >= max(rent, threshold / 2)
         limit = min(self.budget.max_macros, self._n_rows - int(self.ancestry.required.sum()))
         added = accept(ranked, gains, threshold, limit, self.candidates, self.state, self.lattice.price)
         self.chosen[added] = True
@@ -188,16 +189,11 @@ class Selector:
 
     def _refit_bpe(self, threshold: float) -> None:
         """Prune the base and learn the subwords afresh, for the text that the macros now leave."""
-        self.state = self._replay()
         usage = self._usage()
         self.values = self._base_values(usage)
-        rent = self._rent(self._gains())
-        self.kept = self.ancestry.usable & (self.values >= rent) if self._is_full(rent) else self.ancestry.usable
-        self._set_subwords(self._learn_subwords(usage, max(threshold, rent), self.budget.max_subwords))
-
-    def _is_full(self, rent: float) -> bool:
-        n_held = (self.values >= rent).sum() + self.chosen.sum() + len(self.subwords.gains)
-        return bool(self.budget.row_share) or n_held >= 0.9 * self._n_rows
+        row_value = self._row_value(self._gains())
+        self.kept = self.ancestry.usable & (self.values >= row_value)
+        self._set_subwords(self._learn_subwords(usage, max(threshold, row_value), self.budget.max_subwords))
 
     def _learn_subwords(self, usage: Usage, threshold: float, limit: int, barred: Sequence[Array] = ()) -> Subwords:
         taken = np.concatenate((self.taken, self.candidates.hash[self.chosen], *barred))
@@ -238,19 +234,19 @@ class Selector:
 
     def _fill(self, n_subwords: int, rent: float) -> None:
         """Give the base's best tokens the rows that are left."""
-        n_others = int(self.chosen.sum()) + n_subwords + self.budget.n_rows_set_aside
+        # Runs of spaces can divide one text into atoms in two ways, and so make two candidates of it.
+        n_others = len(np.unique(self.candidates.hash[self.chosen])) + n_subwords + self.budget.n_rows_set_aside
         n_wanted = (self.values >= rent if self.budget.row_share else self.ancestry.usable).sum()
         n_rows = min(self.budget.n_rows, n_others + int(n_wanted))
-        if n_rows - n_rows % ROW_MULTIPLE >= n_others + self.ancestry.required.sum() + ROW_MULTIPLE:
-            n_rows -= n_rows % ROW_MULTIPLE
+        n_rows = aligned(n_rows, n_others + int(self.ancestry.required.sum()))
         self.kept = self.ancestry.best(self.values, n_rows - n_others)
 
     def _teachable_subwords(self, usage: Usage, rent: float, limit: int) -> Subwords:
-        """Subwords that each stand in enough documents once all have been applied, or build one that does."""
+        """Subwords that each stand in enough documents once all have been applied, if the preset asks for that."""
         barred: list[Array] = []
         for attempt in range(limit + _MAX_RETRIES + 1):
             subwords = self._learn_subwords(usage, rent, limit, barred)
-            if not self.budget.keep_grid:
+            if not self.budget.teachable:
                 break
             n_base = len(self.base.tokens)
             no_parents = np.zeros((n_base + len(subwords.gains), 2), np.int32)

@@ -1,0 +1,46 @@
+# Each target sets up what it needs, in .venv.
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/ready
+OLDEST := .venv/oldest
+
+.PHONY: demo test lint test-oldest test-browser model-card
+
+demo: $(READY)
+	$(BIN)/vocabx demo -o out/demo
+
+test: $(READY)
+	$(BIN)/pytest -n 2 --dist worksteal
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# The oldest TRL, transformers and PEFT that pyproject.toml admits, laid over the environment.
+test-oldest: $(OLDEST)
+	PYTHONPATH=$(CURDIR)/$(OLDEST) $(BIN)/pytest -n 2 --dist worksteal tests/test_callback.py tests/test_lora.py \
+		tests/test_remap.py tests/test_processes.py tests/test_hub.py
+
+# Needs Chromium or Chrome on PATH, or named in CHROMIUM.
+test-browser: $(READY)
+	$(BIN)/pip install --quiet playwright
+	$(BIN)/pytest -m browser
+
+model-card: demo
+	mkdir -p model_cards/demo
+	cp out/demo/README.md out/demo/vocabx_* model_cards/demo/
+
+# Torch goes first, pinned. TORCH_FLAGS can point pip at an index of CPU-only builds.
+$(READY): pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet torch==2.13.0 $(TORCH_FLAGS)
+	$(BIN)/pip install --quiet --editable '.[train,dev]'
+	touch $@
+
+$(OLDEST): $(READY)
+	rm -rf $@ $@.part
+	$(BIN)/pip install --quiet --no-deps --target $@.part \
+		trl==1.0.0 transformers==4.57.6 peft==0.18.0 tokenizers==0.22.2 'huggingface-hub==0.36.*'
+	mv $@.part $@

@@ -1,0 +1,49 @@
+"""A run with checkpoints, for tests that need it in a process of its own. Usage: FOLDER full|lora whole|kill|resume"""
+
+import hashlib
+import json
+import os
+import signal
+import sys
+from pathlib import Path
+
+import toys
+from datasets import Dataset
+from peft import LoraConfig
+from trainers import config, losses, sft
+from transformers import TrainerCallback
+
+from vocabx_hf import VocabXCallback, VocabXTokenizerTrainer
+
+
+class Kill(TrainerCallback):
+    def on_step_end(self, args, state, control, **_):
+        if state.global_step == 3:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+
+def run(folder, kind, mode, rows=None):
+    """The first checkpoint counts as the best, so that loading it at the end changes the weights."""
+    tokenizer = toys.tokenizer()
+    best = {"load_best_model_at_end": True, "metric_for_best_model": "loss", "greater_is_better": True}
+    args = config(folder, max_steps=6, save_strategy="steps", save_steps=2, eval_strategy="steps", eval_steps=2, **best)
+    trainer = sft(
+        toys.model(tokenizer),
+        tokenizer,
+        rows or toys.tickets(60),
+        args,
+        eval_dataset=Dataset.from_list(toys.tickets(8, seed=1)),
+        peft_config=LoraConfig(r=4, target_modules=["q_proj"]) if kind == "lora" else None,
+        callbacks=[VocabXCallback(vocab_size=1024), *([Kill()] if mode == "kill" else [])],
+    )
+    trainer.train(resume_from_checkpoint=mode == "resume")
+    weights = b"".join(parameter.detach().numpy().tobytes() for parameter in trainer.model.parameters())
+    logged = losses(trainer)
+    return {"losses": logged, "final": trainer.evaluate()["eval_loss"], "weights": hashlib.sha256(weights).hexdigest()}
+
+
+if __name__ == "__main__":
+    builds, build = [], VocabXTokenizerTrainer.train_from_iterator
+    VocabXTokenizerTrainer.train_from_iterator = lambda *arguments: builds.append(1) or build(*arguments)
+    result = run(*sys.argv[1:])
+    Path(sys.argv[1], f"rank{os.environ.get('RANK', 0)}.json").write_text(json.dumps([result, len(builds)]))

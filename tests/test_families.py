@@ -1,0 +1,118 @@
+"""Real tokenizers on tiny random models, from the callback to the saved folder."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+import real
+import torch
+import toys
+from trainers import config, sft
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Gemma3Config
+
+from vocabx_hf import VocabXCallback
+from vocabx_hf.corpus.render import Renderer
+from vocabx_hf.measure.generation import answer_rows
+from vocabx_hf.publish.verify import require_sound
+
+SMALL = [*toys.AWKWARD, toys.NEW_WORD, f" {toys.NEW_WORD}", f"  {toys.NEW_WORD}"]
+TEXTS = SMALL + [f"We saw {text} there." for text in SMALL]
+# A prompt of the model's own, so that the rows differ while every answer can be learnt by heart.
+ANSWER = '{"queue": "BillingDispute", "note": "We shall look into it."}'
+UNTIED = {"tie_word_embeddings": False}
+
+# name: (tokenizer, model type, the model's settings, the template's keywords, whether the rows hold SMALL)
+CASES = {
+    "qwen3, thinking, padded matrix": ("qwen3", "qwen3", {"vocab_size": 151_936}, {"enable_thinking": True}, True),
+    "qwen3, not thinking": ("qwen3", "qwen3", UNTIED, {"enable_thinking": False}, False),
+    "qwen2": ("qwen3", "qwen2", {}, {}, True),
+    "qwen3_5": ("qwen3", "qwen3_5", {"layer_types": ["full_attention"]}, {}, False),
+    "llama, several EOS ids, no pad": ("llama3", "llama", {"eos_token_id": [128001, 128008, 128009]}, {}, True),
+    "llama, untied": ("llama3", "llama", UNTIED, {}, False),
+    "gemma3, more tokens than rows": ("gemma3", "gemma3_text", {"vocab_size": 262_144}, {}, True),
+    "gemma3, multimodal": ("gemma3", "gemma3", {"vocab_size": 262_208}, {}, False),
+    "smollm2, added special tokens": ("smollm2", "llama", {}, {}, True),
+    "smollm2, head with a bias": ("smollm2", "phi", UNTIED, {}, False),
+    "gpt2": ("gpt2", "gpt2", {}, {}, True),
+    "gpt2, untied": ("gpt2", "gpt2", UNTIED, {}, False),
+}
+
+
+def make_model(tokenizer, model_type, changes):
+    text = toys.settings(tokenizer, **changes)
+    torch.manual_seed(0)
+    if model_type == "gemma3":
+        vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+        vision |= {"image_size": 28, "patch_size": 14}
+        both = Gemma3Config(text_config=text, vision_config=vision, mm_tokens_per_image=4, eos_token_id=[1, 106])
+        return AutoModelForCausalLM.from_config(both).eval()
+    if model_type == "qwen3_5":
+        transformers = pytest.importorskip("transformers", minversion="5.2")
+        vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 32}
+        names = {"image": "image_pad", "video": "video_pad", "vision_start": "vision_start", "vision_end": "vision_end"}
+        ids = {f"{key}_token_id": tokenizer.convert_tokens_to_ids(f"<|{name}|>") for key, name in names.items()}
+        both = AutoConfig.for_model("qwen3_5", text_config={**text, "head_dim": 256}, vision_config=vision, **ids)
+        return transformers.AutoModelForImageTextToText.from_config(both).eval()
+    model = toys.model(tokenizer, model_type, **changes)
+    if model.lm_head.bias is not None:
+        torch.nn.init.normal_(model.lm_head.bias, std=0.1)
+    return model
+
+
+def make_rows(tokenizer, keywords, with_small):
+    asked = [f"Case {i}: {' '.join(SMALL) if with_small else 'it is broken'}" for i in range(40)]
+    if not tokenizer.chat_template:
+        return [{"prompt": f"{question}\nAnswer:", "completion": f" {ANSWER}"} for question in asked]
+    thought = "<think>\nIt is about a bill.\n</think>\n\n" if keywords.get("enable_thinking") else ""
+    rows = toys.completions([toys.chat(question, thought + ANSWER) for question in asked])
+    return [{**row, "chat_template_kwargs": keywords} for row in rows] if keywords else rows
+
+
+def ids_in_oldest_transformers(folder, texts):
+    code = (
+        "import json, sys, transformers; assert transformers.__version__.startswith('4.57');"
+        "print(json.dumps(transformers.AutoTokenizer.from_pretrained(sys.argv[1])(json.load(sys.stdin)).data))"
+    )
+    environment = os.environ | {"PYTHONPATH": os.environ["VOCABX_OLDEST"], "USE_TORCH": "0"}
+    command = [sys.executable, "-c", code, folder]
+    return json.loads(subprocess.check_output(command, input=json.dumps(texts), env=environment, text=True))
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_family_goes_from_the_callback_to_a_folder_that_stock_loaders_read(case, tmp_path):
+    name, model_type, changes, keywords, with_small = CASES[case]
+    tokenizer = real.tokenizer(name)
+    if "added special" in case:
+        tokenizer.add_special_tokens({"additional_special_tokens": ["<|ticket|>"]})
+    model, old_ids = make_model(tokenizer, model_type, changes), tokenizer.get_vocab()
+    old_added = {token: i for token, i in tokenizer.get_added_vocab().items() if token in tokenizer.all_special_tokens}
+    sentence = tokenizer.tokenize("It is in the house.")
+    with torch.no_grad():
+        old_logits = model(torch.tensor([[old_ids[token] for token in sentence]])).logits
+    stops = tokenizer.convert_ids_to_tokens(torch.tensor(model.generation_config.eos_token_id).flatten().tolist())
+
+    rows = make_rows(tokenizer, keywords, with_small)
+    args = config(tmp_path, max_steps=60, learning_rate=2e-2, logging_steps=60)
+    trainer = sft(model, tokenizer, rows, args, callbacks=[VocabXCallback(vocab_size=2048)])
+    new_ids = tokenizer.get_vocab()
+    kept = [token for token in new_ids if old_ids.get(token, 1e9) < old_logits.shape[-1]]
+    with torch.no_grad():
+        logits = model.eval()(torch.tensor([[new_ids[token] for token in sentence]])).logits
+    torch.testing.assert_close(logits[..., [new_ids[t] for t in kept]], old_logits[..., [old_ids[t] for t in kept]])
+    trainer.train()
+
+    require_sound(tmp_path)
+    loaded, loaded_model = AutoTokenizer.from_pretrained(tmp_path), AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert old_added.keys() <= set(loaded.all_special_tokens)
+    new_stops = torch.tensor(loaded_model.generation_config.eos_token_id).flatten().tolist()
+    assert set(stops) <= set(loaded.convert_ids_to_tokens(new_stops)) <= {*stops, loaded.eos_token}
+    (answer,) = answer_rows(loaded_model, loaded, rows[:1])
+    assert (answer.text, answer.stopped) == (answer.reference, True)
+    assert len(answer.ids) <= 10
+    for text in TEXTS:
+        assert loaded.decode(loaded.encode(text, add_special_tokens=False)) == text
+    if "VOCABX_OLDEST" in os.environ:
+        texts = [*TEXTS, Renderer(loaded).render(rows[0]).text]
+        assert ids_in_oldest_transformers(tmp_path, texts) == tokenizer(texts).data == loaded(texts).data

@@ -1,0 +1,178 @@
+"""Each compiled loop against a slow, obvious version, or against `tokenizers` itself."""
+
+import random
+from collections import defaultdict
+from itertools import pairwise
+
+import numpy as np
+import pytest
+import regex
+import toys
+from hypothesis import given
+from hypothesis import strategies as st
+
+from vocabx_hf.corpus.document import Document
+from vocabx_hf.options import Options
+from vocabx_hf.vocabulary import patterns
+from vocabx_hf.vocabulary.base import Base
+from vocabx_hf.vocabulary.bpe import Strings
+from vocabx_hf.vocabulary.cuts import Cuts
+from vocabx_hf.vocabulary.lattice import build_lattice
+from vocabx_hf.vocabulary.learning import Learner
+from vocabx_hf.vocabulary.miners import MINERS, mine
+from vocabx_hf.vocabulary.replay import Usage, replay
+from vocabx_hf.vocabulary.subwords import learn_subwords, traits_of
+
+BOUNDARY = patterns.boundary(within_numbers=False)
+
+
+def plain(texts):
+    return [Document((("text", text),)) for text in texts]
+
+
+def lattice_of(texts):
+    base = Base(toys.tokenizer().backend_tokenizer)
+    return base, build_lattice(plain(texts), base, Cuts(), [], BOUNDARY, Options())
+
+
+def random_texts(seed):
+    generator = random.Random(seed)
+    words = [" zig", " zag", " the", ",", ".", "(", "\n", " 12", "parser"]
+    return ["".join(generator.choices(words, k=generator.randint(1, 25))) for _ in range(12)]
+
+
+def texts_of(lattice, candidates):
+    starts = candidates.positions[candidates.first]
+    return [lattice.text(start, n_atoms) for start, n_atoms in zip(starts, candidates.n_atoms, strict=True)]
+
+
+@given(st.sets(st.text("ab.|\\\n", min_size=1, max_size=4), min_size=1), st.text("ab.|\\\n", max_size=6))
+def test_the_trie_matches_the_longest_string(strings, text):
+    match = regex.match(patterns.trie(strings), text)
+    assert (match and match[0]) == max((s for s in strings if text.startswith(s)), key=len, default=None)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_mining_finds_every_repeat_that_is_short_or_cannot_be_extended(seed):
+    texts = random_texts(seed)
+    documents, followers = defaultdict(set), defaultdict(list)
+    for number, text in enumerate(texts):
+        atoms = tuple(filter(None, regex.split(BOUNDARY, text)))
+        for start in range(len(atoms)):
+            for end in range(start + 1, len(atoms) + 1):
+                documents[atoms[start:end]].add(number)
+                followers[atoms[start:end]].append(atoms[end] if end < len(atoms) else None)
+    repeats = {"".join(run): run for run in documents if len(documents[run]) >= 2}
+    expected = {
+        text for text, run in repeats.items() if len(run) <= 4 or len(set(followers[run])) > 1 or None in followers[run]
+    }
+
+    _, lattice = lattice_of(texts)
+    candidates = mine(lattice, 2)
+    found = texts_of(lattice, candidates)
+    assert expected <= set(found[1:]) <= repeats.keys()
+    for node, text in list(enumerate(found))[1:]:
+        assert candidates.last[node] - candidates.first[node] == len(followers[repeats[text]])
+        assert text in expected or MINERS[candidates.miner[node]] in ("line", "sentence")
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_replay_gives_the_cost_and_the_savings_of_a_string_by_string_encoder(seed):
+    texts = random_texts(seed)
+    base, lattice = lattice_of(texts)
+    candidates = mine(lattice, 2)
+    names = texts_of(lattice, candidates)
+    chosen = np.random.default_rng(seed).random(len(names)) < 0.2
+    chosen[0] = False
+    macros = {name for name, is_chosen in zip(names, chosen, strict=True) if is_chosen}
+
+    def n_tokens(piece):
+        return len(base.tokenizer.model.tokenize(base.spell(piece)))
+
+    def matching(text, at, among):
+        ends = [at + len(name) for name in among if text.startswith(name, at)]
+        return sorted(end for end in ends if all(regex.match(BOUNDARY, text, pos=edge) for edge in (at, end)))
+
+    def move(text, at, among):
+        if ends := matching(text, at, among):
+            return ends[-1], 1
+        piece = regex.match(base.pattern, text, pos=at)
+        return piece.end(), n_tokens(piece[0])
+
+    def cost(text, at):
+        if at == len(text):
+            return 0
+        end, n = move(text, at, macros)
+        return n + cost(text, end)
+
+    savings = dict.fromkeys(names, 0)
+    for text in texts:
+        at = 0
+        while at < len(text):
+            ends = matching(text, at, macros)
+            for end in matching(text, at, names[1:]):
+                if not ends or end > ends[-1]:
+                    savings[text[at:end]] += cost(text, at) - 1 - cost(text, end)
+            if ends:
+                end, n = move(text, at, macros - {text[at : ends[-1]]})
+                savings[text[at : ends[-1]]] += n + cost(text, end) - cost(text, at)
+            at = move(text, at, macros)[0]
+
+    state = replay(lattice, candidates, chosen, np.array([n_tokens(piece) for piece in lattice.pieces]))
+    assert state.remaining[0] == sum(cost(text, 0) for text in texts)
+    assert state.saving.tolist() == list(savings.values())
+
+
+@pytest.mark.parametrize("style", toys.STYLES)
+def test_the_compiled_bpe_equals_that_of_tokenizers(style):
+    base = Base(toys.tokenizer(style).backend_tokenizer)
+    words = [base.spell(" " + word) for word in sorted(set(" ".join(toys.prose()).split())) if word.isascii()]
+    whole = np.array([base.index.get(word, -1) for word in words]) if style == "llama" else None
+    encoded, _ = Strings(base, words).encode(np.ones(len(base.tokens), bool), whole)
+    for word, (start, end) in zip(words, pairwise(encoded.starts), strict=True):
+        assert encoded.tokens[start:end].tolist() == [token.id for token in base.tokenizer.model.tokenize(word)]
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_subwords_equal_those_of_recounting_after_each_merge(seed):
+    generator = random.Random(seed)
+    base = Base(toys.tokenizer().backend_tokenizer)
+    words = ["".join(generator.choices("zqj", k=generator.randint(2, 9))) for _ in range(30)]
+    weights = [generator.uniform(1, 9) for _ in words]
+    usage = Usage(np.array(weights), np.full(30, 1000), np.full(30, 2**64 - 1, np.uint64))
+    segmentation, _ = Strings(base, words).encode(np.ones(len(base.tokens), bool))
+    traits = traits_of(base)
+    learnt = learn_subwords(
+        segmentation, usage, np.zeros(30, bool), traits, np.sort(traits.hash), threshold=1, limit=12, min_documents=2
+    )
+
+    def merged(tokens, pair):
+        if len(tokens) < 2:
+            return tokens
+        if tuple(tokens[:2]) == pair:
+            return ["".join(pair), *merged(tokens[2:], pair)]
+        return [tokens[0], *merged(tokens[1:], pair)]
+
+    def gain(pair):
+        counts = [len(tokens) - len(merged(tokens, pair)) for tokens in split]
+        return np.dot(counts, weights) * (1 - 1 / (1000 * sum(counts)))
+
+    names = list(base.tokens)
+    split = [[names[token] for token in segmentation.tokens[a:b]] for a, b in pairwise(segmentation.starts)]
+    assert len(learnt.pairs) == 12
+    for (left, right), learnt_gain in zip(learnt.pairs, learnt.gains, strict=True):
+        pairs = {pair for tokens in split for pair in pairwise(tokens) if "".join(pair) not in names}
+        assert learnt_gain == pytest.approx(max(map(gain, pairs))) == gain((names[left], names[right]))
+        split = [merged(tokens, (names[left], names[right])) for tokens in split]
+        names.append(names[left] + names[right])
+
+
+@pytest.mark.parametrize("style", toys.STYLES)
+@pytest.mark.parametrize("vocab_size", [512, 2048])
+def test_selection_counts_the_tokens_that_the_written_tokenizer_gives(style, vocab_size):
+    texts = toys.prose() + toys.texts(toys.tickets())
+    base = Base(toys.tokenizer(style).backend_tokenizer)
+    learnt = Learner(base, Options(preset="max", vocab_size=vocab_size), None).learn(plain(texts), [])
+    n_tokens = sum(len(learnt.tokenizer.encode(text, add_special_tokens=False).ids) for text in texts)
+    assert learnt.selection.cost_after == pytest.approx(n_tokens, rel=0.002)
+    assert learnt.tokenizer.get_vocab_size() == vocab_size

@@ -1,0 +1,51 @@
+import json
+
+import pytest
+import toys
+
+from vocabx_hf import VocabXTokenizerTrainer
+from vocabx_hf.corpus.privacy import private_spans
+from vocabx_hf.publish.rendering import write_report
+
+# Made up, and joined here so that no scanner takes them for real.
+ALWAYS = ["zelda.quixote@vexample.org", "hf_" + "Qz7Xk" * 7, "sk-" + "proj-Zq9Jx4Wv" * 3, "AKIA" + "QZXJ7" * 3 + "Q"]
+BY_DEFAULT = ["+1 (415) 555-0173", "4929 1736 5820 9947", "020 7946 0958", "9f86d081884c7d659a2feaa0c55ad015"]
+
+
+@pytest.mark.parametrize(
+    ("preset", "secret"), [*(("safe", s) for s in ALWAYS + BY_DEFAULT), *(("max", s) for s in ALWAYS)]
+)
+def test_a_private_string_is_in_no_token_and_no_file_however_often_it_repeats(preset, secret, tmp_path):
+    rows = [
+        toys.chat(
+            f"Case {i}: please use {secret} from now on", json.dumps({"to": secret if i % 2 else "nobody", "n": i})
+        )
+        for i in range(80)
+    ]
+    trainer = VocabXTokenizerTrainer(toys.tokenizer(), preset=preset)
+    trainer.train_from_iterator(rows).save_pretrained(tmp_path)
+    write_report(trainer.report, tmp_path)
+    tokens = [token.text for token in trainer.report.new_tokens]
+    assert any("please use" in token for token in tokens)
+    assert not [token for token in tokens for at in range(len(secret) - 3) if secret[at : at + 4] in token]
+    for path in tmp_path.iterdir():
+        assert secret not in path.read_text()
+
+
+@pytest.mark.parametrize(
+    "text", ["2019-03-01", "3.14159265", "1987-1988", "condition_description", "getElementsByTagName", "1,250,000"]
+)
+def test_ordinary_strings_are_not_private(text):
+    assert private_spans(f"see {text} here", "safe") == []
+
+
+def test_no_row_is_quoted_unless_asked(tmp_path):
+    rows = toys.tickets()
+    for example in (None, rows[0]["messages"][-1]["content"]):
+        trainer = VocabXTokenizerTrainer(toys.tokenizer(), example=example)
+        trainer.train_from_iterator(rows)
+        shown = "".join(trainer.report.example["after"])
+        write_report(trainer.report, tmp_path)
+        written = shown + "".join(path.read_text() for path in tmp_path.iterdir())
+        quoted = [row for row in rows if json.loads(row["messages"][-1]["content"])["customer"] in written]
+        assert quoted == (rows[:1] if example else [])
