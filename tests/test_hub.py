@@ -1,8 +1,10 @@
 """The real client and the real `hf` command, against a Hub on the loopback interface."""
 
+import gc
 import json
 import os
 import shutil
+import socket
 import subprocess
 import sys
 import threading
@@ -11,8 +13,9 @@ from pathlib import Path
 import pytest
 import torch
 import toys
+import transformers.utils.hub
 from hub import TOKEN, Hub
-from huggingface_hub import constants
+from huggingface_hub import HfApi, constants
 from trainers import config, sft
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -28,17 +31,32 @@ print(json.dumps([ids, AutoModelForCausalLM.from_pretrained(sys.argv[1])(torch.t
 """
 
 
+def loopback_only(resolve):
+    """A client that escaped the redirection fails its test, and reaches no other host."""
+
+    def guarded(host, *arguments, **keywords):
+        if host != "127.0.0.1":
+            pytest.fail(f"A request was about to go to {host}.")
+        return resolve(host, *arguments, **keywords)
+
+    return guarded
+
+
 @pytest.fixture
 def hub(monkeypatch, tmp_path):
+    getattr(transformers.utils.hub, "hf_api", bool)()  # Made on first use, so make it before the redirection.
     with Hub() as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         settings = {"HF_ENDPOINT": server.url, "HF_TOKEN": TOKEN, "HF_HUB_DISABLE_XET": "1", "NO_PROXY": "127.0.0.1"}
         for name, value in (settings | {"HF_HOME": str(tmp_path / "home"), "HF_HUB_DISABLE_UPDATE_CHECK": "1"}).items():
             monkeypatch.setenv(name, value)
-        # The client read these when it was imported.
+        # The client read these when it was imported, and transformers keeps a client of its own.
         monkeypatch.setattr(constants, "ENDPOINT", server.url)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", True)
         monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(tmp_path / "no token"))
+        for client in (found for found in gc.get_objects() if type(found) is HfApi):
+            monkeypatch.setattr(client, "endpoint", server.url)
+        monkeypatch.setattr(socket, "getaddrinfo", loopback_only(socket.getaddrinfo))
         monkeypatch.setattr(publishing, "RETRY_SECONDS", (0, 0))
         yield server
         server.shutdown()
@@ -113,7 +131,7 @@ def test_a_lasting_fault_gives_one_message_with_the_command_that_finishes(fault,
     else:
         hub.faults = [fault] * 20
     code, _, err = vocabx("push", folder, "me/model")
-    assert (code, err.count("Error")) == (2, 1)
+    assert (code, err.count("Error: "), "Traceback" in err) == (2, 1, False)
     assert message in err
     assert err.endswith(f"vocabx push '{folder}' me/model\n")
     assert {path.name: path.read_bytes() for path in folder.iterdir()} == before

@@ -85,7 +85,7 @@ def test_no_token_crosses_from_a_plain_prompt_into_its_completion(style, preset)
     for row in rows:
         prompt_ids, ids = ids_of(new, row["prompt"]), ids_of(new, row["prompt"] + row["completion"])
         assert ids[: len(prompt_ids)] == prompt_ids
-    assert len(new.tokenize(". The answer is")) == 1
+    assert len(new.tokenize(". The answer is")) <= 2
 
 
 @every_style

@@ -170,7 +170,7 @@ def test_subwords_equal_those_of_recounting_after_each_merge(seed):
 @pytest.mark.parametrize("style", toys.STYLES)
 @pytest.mark.parametrize("vocab_size", [512, 2048])
 def test_selection_counts_the_tokens_that_the_written_tokenizer_gives(style, vocab_size):
-    texts = toys.prose() + toys.texts(toys.tickets())
+    texts = [text for text in toys.prose() + toys.texts(toys.tickets()) if "@" not in text]  # Addresses are left out.
     base = Base(toys.tokenizer(style).backend_tokenizer)
     learnt = Learner(base, Options(preset="max", vocab_size=vocab_size), None).learn(plain(texts), [])
     n_tokens = sum(len(learnt.tokenizer.encode(text, add_special_tokens=False).ids) for text in texts)

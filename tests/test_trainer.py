@@ -41,7 +41,7 @@ def test_each_miner_and_the_subword_layer_contribute():
 
     rows = [
         f"{noise()} {toys.NEW_WORD} {noise()} as a matter of fact {noise()}. Nothing else is promised here. {noise()}\n"
-        f"Terms and Conditions\n{noise()}(**kwargs): {{[{noise()} {noise()}qzqz{noise()}"
+        f"Terms and Conditions\n{noise()}(**kwargs): {{[{noise()} {noise()}qz{noise()}"
         for _ in range(60)
     ]
     _, report = train(rows)
@@ -49,7 +49,7 @@ def test_each_miner_and_the_subword_layer_contribute():
     assert kinds[toys.NEW_WORD] == "word"
     assert kinds["as a matter of fact"] == "expression"
     assert kinds["(**kwargs): {["] == "structure"
-    assert kinds["qzqz"] == "subword"
+    assert kinds["qz"] == "subword"
     whole = [f"Terms and Conditions\n{i}" for i in range(100, 140)] + [
         f"Nothing is promised here.{i}" for i in range(40)
     ]

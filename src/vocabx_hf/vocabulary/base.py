@@ -46,7 +46,8 @@ class Base:
                 "The base tokenizer's BPE cannot spell every text: it needs byte-level tokens or byte "
                 "fallback, and no word affixes. Use a model such as Qwen, Llama, Gemma, SmolLM or GPT-2."
             )
-        self.pattern = splitters.fold(steps) if self.byte_level else splitters.SENTENCEPIECE
+        added = [token["content"] for token in self.spec["added_tokens"]]
+        self.pattern = splitters.fold(steps) if self.byte_level else splitters.sentencepiece_pattern(added)
         self.metaspace = [{**step, "split": False} for step in steps if step["type"] == "Metaspace"]
 
         self.tokens: list[str] = sorted(model["vocab"], key=model["vocab"].get)

@@ -12,8 +12,16 @@ from vocabx_hf.vocabulary.probes import probe_texts
 
 _BYTE_LEVEL = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _BYTE_LEVEL_AFTER_DIGITS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?[^\s\p{L}\p{N}]+|\s+(?![^\s\p{N}])|\s+"
-# SentencePiece vocabularies come with no pattern; their tokens keep letters apart from other characters.
-SENTENCEPIECE = r"\n{1,31}|\t{1,31}| *\p{L}[\p{L}\p{M}]*| *(?:[^ \p{L}\n\t]|(?<=>) (?=</))+| +"
+
+
+def sentencepiece_pattern(added: list[str]) -> str:
+    """SentencePiece vocabularies come with no pattern; their tokens keep letters apart from other characters.
+
+    Runs of newlines and of tabs are taken as the added tokens for them took them: the longest first.
+    """
+    newlines, tabs = (max((len(run) for run in added if not run.strip(space)), default=31) for space in "\n\t")
+    runs = rf"\n{{1,{newlines}}}|\t{{1,{tabs}}}"
+    return runs + r"| *\p{L}[\p{L}\p{M}]*| *(?:[^ \p{L}\n\t]|(?<=>) (?=</))+| +"
 
 
 def steps_of(component: dict[str, Any] | None, key: str) -> list[dict[str, Any]]:
