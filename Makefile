@@ -20,8 +20,8 @@ lint: $(READY)
 
 # The oldest TRL, transformers and PEFT that pyproject.toml admits, laid over the environment.
 test-oldest: $(OLDEST)
-	PYTHONPATH=$(CURDIR)/$(OLDEST) $(BIN)/pytest -n 2 --dist worksteal tests/test_callback.py tests/test_lora.py \
-		tests/test_remap.py tests/test_processes.py tests/test_hub.py
+	PYTHONPATH=$(CURDIR)/$(OLDEST) PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/pytest -p xdist.plugin -n 2 \
+		tests/test_callback.py tests/test_lora.py tests/test_remap.py tests/test_processes.py tests/test_hub.py
 
 # Needs Chromium or Chrome on PATH, or named in CHROMIUM.
 test-browser: $(READY)
@@ -42,5 +42,5 @@ $(READY): pyproject.toml
 $(OLDEST): $(READY)
 	rm -rf $@ $@.part
 	$(BIN)/pip install --quiet --no-deps --target $@.part \
-		trl==1.0.0 transformers==4.57.6 peft==0.18.0 tokenizers==0.22.2 'huggingface-hub==0.36.*'
+		trl==1.0.0 transformers==4.57.6 peft==0.18.0 tokenizers==0.22.2 datasets==4.7.0 'huggingface-hub==0.36.*'
 	mv $@.part $@

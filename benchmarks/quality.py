@@ -129,12 +129,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("corpora", type=Path)
     parser.add_argument("--only", nargs="*", default=["*"], help="Patterns of run names; none prints the table.")
+    parser.add_argument("--keep", type=Path, help="A folder to keep the trained models in, by name.")
     arguments = parser.parse_args()
     RESULTS.mkdir(parents=True, exist_ok=True)
     runs = [each for runs in SETTINGS.values() for run in runs for each in (run, run.control)]
     for run in (run for pattern in arguments.only for run in runs if fnmatch(run.name, pattern)):
         if not run.result():
-            with tempfile.TemporaryDirectory() as folder:
+            with tempfile.TemporaryDirectory() as scratch:
+                folder = str(Path(arguments.keep or scratch, run.name))
                 start = time.monotonic()
                 result = evaluate(run, arguments.corpora, folder, train(run, arguments.corpora, folder))
             result["seconds"] = round(time.monotonic() - start)

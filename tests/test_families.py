@@ -19,7 +19,7 @@ from vocabx_hf.publish.verify import require_sound
 
 SMALL = [*toys.AWKWARD, toys.NEW_WORD, f" {toys.NEW_WORD}", f"  {toys.NEW_WORD}"]
 TEXTS = SMALL + [f"We saw {text} there." for text in SMALL]
-# A prompt of the model's own, so that the rows differ while every answer can be learnt by heart.
+# The same in every row, so that a tiny model can learn it by heart.
 ANSWER = '{"queue": "BillingDispute", "note": "We shall look into it."}'
 UNTIED = {"tie_word_embeddings": False}
 
@@ -88,7 +88,7 @@ def test_a_family_goes_from_the_callback_to_a_folder_that_stock_loaders_read(cas
         tokenizer.add_special_tokens({"additional_special_tokens": ["<|ticket|>"]})
     model, old_ids = make_model(tokenizer, model_type, changes), tokenizer.get_vocab()
     old_added = {token: i for token, i in tokenizer.get_added_vocab().items() if token in tokenizer.all_special_tokens}
-    sentence = tokenizer.tokenize("It is in the house.")
+    sentence = tokenizer.tokenize(" it is in the")
     with torch.no_grad():
         old_logits = model(torch.tensor([[old_ids[token] for token in sentence]])).logits
     stops = tokenizer.convert_ids_to_tokens(torch.tensor(model.generation_config.eos_token_id).flatten().tolist())

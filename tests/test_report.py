@@ -15,7 +15,7 @@ from markdown_it import MarkdownIt
 from vocabx_hf import VocabXError, VocabXTokenizerTrainer
 from vocabx_hf.cli.printing import print_tables, print_tokens
 from vocabx_hf.publish.rendering import write_report
-from vocabx_hf.report import Report, visible
+from vocabx_hf.report import Report, printable
 
 SAMPLE = Path(__file__).parents[1] / "model_cards" / "demo"
 SCHEMA = json.loads(files("vocabx_hf").joinpath("report.schema.json").read_text())
@@ -93,7 +93,7 @@ def test_users_text_stays_text_in_the_card_and_the_terminal(hostile, capsys):
     assert card.data.license is None
     assert not re.search(r"<script|\{\{|\$|\x1b", card.text)
     rendered = MarkdownIt().enable("table").render(card.text)
-    assert visible(HOSTILE) in map(html.unescape, re.findall("<td><code>(.*?)</code></td>", rendered))
+    assert printable(HOSTILE) in map(html.unescape, re.findall("<td><code>(.*?)</code></td>", rendered))
     assert "<script" not in rendered + (hostile / "vocabx_report.html").read_text()
     print_tables(load(hostile))
     print_tokens("Hostile", [HOSTILE])
@@ -118,5 +118,5 @@ def test_the_page_in_a_browser_fits_runs_nothing_and_fetches_nothing(width, host
             assert page.evaluate("document.documentElement.scrollWidth") <= width
             assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True, True]
             assert page.locator("#after span").count() == len(load(folder).example["after"])
-        assert visible(HOSTILE) in page.locator("td code").all_text_contents()
+        assert printable(HOSTILE) in page.locator("td code").all_text_contents()
         assert (events, page.locator("script").count()) == ([], 0)

@@ -48,7 +48,8 @@ def demo(
         n_after = quality["generated_tokens_per_answer"]
         print(
             f"\nOn {len(answers)} held-out rows: {quality['valid_json']:.0%} valid JSON, {quality['exact_match']:.0%} "
-            f"exact match, {n_after:.1f} tokens an answer for the base's {n_before:.1f} ({1 - n_after / n_before:.0%} fewer)."
+            f"exact match, {n_after:.1f} tokens an answer for the base's {n_before:.1f} "
+            f"({1 - n_after / n_before:.0%} fewer)."
         )
     print_result(report, as_json)
     print(f"The model and its report are in {output}", file=sys.stderr)

@@ -96,7 +96,7 @@ class Renderer:
                 done, n_done = end, i + 1
         parts += _prompt_parts(text[done:], messages[n_done:], opening=not done)
         if tools:
-            parts[:1] = _with_tools_apart(parts[0], self.apply(messages, **{**keywords, "tools": None}), text)
+            parts[:1] = _with_tools_apart(parts[0], self.apply(messages, False, **{**keywords, "tools": None}), text)
         return Document(tuple(part for part in parts if part[1]))
 
     def _answer_start(self, text: str, done: int, chat: Sequence[Message], keywords: Mapping[str, Any]) -> int:

@@ -149,7 +149,7 @@ def _sources(base: Tokenizer, new: Tokenizer, n_old_rows: int) -> list[list[int]
     old_ids = base.get_vocab()
     byte_level = not getattr(base.model, "byte_fallback", False)
     sources = []
-    for token in map(new.id_to_token, range(new.get_vocab_size())):
+    for token, _ in sorted(new.get_vocab().items(), key=lambda item: item[1]):
         ids = [old_ids[token]] if token in old_ids else pieces_of(base, token, byte_level)
         sources.append([i for i in ids if i < n_old_rows])
     return sources

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 from pathlib import Path
+from typing import cast
 
 from huggingface_hub import EvalResult, ModelCard, ModelCardData
 
@@ -36,14 +37,15 @@ def write_card(path: Path, body: str, report: Report, has_model: bool, tags: Ite
         defaults["pipeline_tag"] = "text-generation"
     if report.base["on_hub"]:
         defaults["base_model"] = report.base["name"]
-    theirs = card.data.to_dict()
+    card_data = cast(ModelCardData, card.data)
+    theirs = card_data.to_dict()
     theirs.pop("model-index", None)
     data = ModelCardData(**(defaults | theirs))
     data.tags = sorted({"vocabx", *tags, *(data.tags or ())})
-    results = [result for result in card.data.eval_results or () if result.dataset_type != _EVALUATION_DATA]
+    results = [result for result in card_data.eval_results or () if result.dataset_type != _EVALUATION_DATA]
     if results := results + _results(report):
         data.eval_results = results
-        data.model_name = card.data.model_name or f"{report.base['name'].rpartition('/')[2]}-vocabx"
+        data.model_name = card_data.model_name or f"{report.base['name'].rpartition('/')[2]}-vocabx"
     ModelCard(f"---\n{data.to_yaml()}\n---\n\n{text}\n").save(path)
 
 

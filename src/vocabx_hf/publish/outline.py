@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from dataclasses import dataclass, field
+from itertools import accumulate, groupby
 
-from vocabx_hf.report import Report, Section, saving, visible
+from vocabx_hf.report import Report, Section, printable, saving
 
 SOURCES = {
     "subword": "Subwords", "word": "Macros: long words", "line": "Macros: lines", "sentence": "Macros: sentences",
@@ -59,10 +61,22 @@ def headlines(report: Report) -> list[tuple[str, str, str]]:
     return [(f"{share:.0%}", label, f"{section['basis']} on {section['data']}") for share, label, section in found]
 
 
+def example_lines(report: Report) -> dict[str, list[list[str]]]:
+    """The example's tokens, before and after. One that is put together has a line for each new token."""
+    before, after = report.example["before"], report.example["after"]
+    if report.example["from_user"]:
+        return {"before": [before], "after": [after]}
+    ends = list(accumulate(map(len, after)))
+    lines = groupby(zip(before, accumulate(map(len, before)), strict=True), lambda pair: bisect_left(ends, pair[1]))
+    return {"before": [[token for token, _ in line] for _, line in lines], "after": [[token] for token in after]}
+
+
 def example_caption(report: Report) -> str:
     if report.example["from_user"]:
         return "A text chosen by the model's author."
-    return "Put together from the best new tokens. It is no row of the data, and saves more than a real one."
+    return (
+        "Put together from the best new tokens, one a line. It is no row of the data, and saves more than a real one."
+    )
 
 
 def tables(report: Report) -> list[Table]:
@@ -109,9 +123,14 @@ def _quality(report: Report) -> Table:
     if not quality:
         return Table("Quality", f"Not measured. {no_control}")
     rows = [[label, f"{quality[name]:.1%}"] for name, label in _SHARES.items() if quality.get(name) is not None]
-    rows += [[Quoted(f"{visible(key)} right"), f"{share:.1%}"] for key, share in quality.get("decisions", {}).items()]
+    rows += [[Quoted(printable(key)), f"{share:.1%}"] for key, share in quality.get("decisions", {}).items()]
     rows.append(["Bits per byte", f"{quality['bits_per_byte']:.3f}"])
-    return Table("Quality", f"{_basis(quality)} {no_control}", ["Measure", "Result"], rows)
+    return Table(
+        "Quality",
+        f"{_basis(quality)} A key's figure is the share of answers that get it right. {no_control}",
+        ["Measure", "Result"],
+        rows,
+    )
 
 
 def _size(report: Report) -> Table:
@@ -143,7 +162,7 @@ def _sources(report: Report) -> Table:
 
 
 def _protected(report: Report) -> Table:
-    rows = [[Quoted(visible(found["key"])), found["kind"], found["reason"]] for found in report.protected["keys"]]
+    rows = [[Quoted(printable(found["key"])), found["kind"], found["reason"]] for found in report.protected["keys"]]
     caption = (
         f"{_basis(report.protected)} A decision is one token, a copy is left as the base splits it, and structure "
         "and free text may fuse."
@@ -153,7 +172,7 @@ def _protected(report: Report) -> Table:
 
 def _best_tokens(report: Report) -> Table:
     rows = [
-        [Quoted(visible(token.text)), token.kind, f"{token.uses:,}", f"{token.gain:,.0f}"]
+        [Quoted(printable(token.text)), token.kind, f"{token.uses:,}", f"{token.gain:,.0f}"]
         for token in report.new_tokens[:_N_TOKENS_SHOWN]
     ]
     caption = f"Uses are measured and gains estimated on {report.protected['data']}. vocabx_tokens.tsv lists them all."

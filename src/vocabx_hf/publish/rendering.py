@@ -27,6 +27,7 @@ def write_report(report: Report, folder: Path, tags: Iterable[str] = ()) -> None
         "has_model": has_model,
         "headlines": outline.headlines(report),
         "limits": outline.LIMITS,
+        "example_lines": outline.example_lines(report),
         "example_caption": outline.example_caption(report),
     }
     report.save(folder)

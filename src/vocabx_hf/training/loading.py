@@ -1,4 +1,4 @@
-"""Fill in what SFTTrainer would make for itself (its config, the model, the tokenizer), since the swap needs it first."""
+"""Make the config, the model and the tokenizer as SFTTrainer would, since the swap needs them first."""
 
 from __future__ import annotations
 

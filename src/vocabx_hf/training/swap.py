@@ -94,8 +94,8 @@ def _swap(arguments: dict[str, Any], tokenizer: Any, keywords: Mapping[str, Any]
     resize_and_remap_embeddings(model, tokenizer, new)
     apply_edits(edits)
     become(tokenizer, new)
-    if hasattr(getattr(collator, "tokenizer", None), "backend_tokenizer"):
-        become(collator.tokenizer, new)
+    if hasattr(collators_own := getattr(collator, "tokenizer", None), "backend_tokenizer"):
+        become(collators_own, new)
 
     _say(args, str(new.vocabx_report))
     for warning in new.vocabx_report.warnings:

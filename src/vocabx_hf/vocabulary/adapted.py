@@ -15,7 +15,7 @@ from vocabx_hf.vocabulary.origin import side_config
 
 MANIFEST_KEY = "vocabx"
 _SHIM_FILE = "tokenization_vocabx.py"
-_SHIM = '''"""Named in tokenizer_config.json so that transformers reads tokenizer.json as it is. It need not be trusted or run."""
+_SHIM = '''"""Naming this file makes transformers read tokenizer.json as it is. It need not be run."""
 
 from transformers import PreTrainedTokenizerFast
 

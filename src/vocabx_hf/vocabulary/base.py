@@ -74,6 +74,11 @@ class Base:
         rows = [(index[left], index[right], index[left + right]) for left, right in self.spec["model"]["merges"]]
         return np.array(rows, np.int32).reshape(-1, 3)
 
+    def merges_within(self, kept: Array) -> Array:
+        """A mask of the merges whose three tokens are all kept."""
+        left, right, result = self.merges.T
+        return kept[left] & kept[right] & kept[result]
+
     @cached_property
     def once_added(self) -> set[str]:
         """Added tokens of the base that no longer are."""

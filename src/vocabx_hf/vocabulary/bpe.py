@@ -51,7 +51,7 @@ class Strings:
         whole = np.where((whole >= 0) & kept[whole], whole, -1).astype(np.int32)
         merges = self._base.merges
         tokens, starts, last_merges = _merge_all(
-            np.repeat(symbols, n_symbols).astype(np.int32), starts, whole, merges, kept[merges].all(axis=1)
+            np.repeat(symbols, n_symbols).astype(np.int32), starts, whole, merges, self._base.merges_within(kept)
         )
         return Segmentation(tokens, starts), last_merges
 

@@ -216,7 +216,8 @@ def _marks(
             np.add.at(depth, np.searchsorted(offset, ends), -1)
             marks[np.cumsum(depth[:-1]) > 0] |= mark
     wall = np.array(walls, np.int64)
-    at = np.maximum(np.searchsorted(offset, wall, side="right") - 1, 0)
-    marks[at[offset[at] == wall]] |= WALL
-    marks[at[(offset[at] < wall) & (wall < offset[at] + widths[at])]] |= HOLDS_WALL
+    holder = np.maximum(np.searchsorted(offset, wall, side="right") - 1, 0)
+    into = wall - offset[holder]
+    marks[holder[into == 0]] |= WALL
+    marks[holder[(into > 0) & (into < widths[holder])]] |= HOLDS_WALL
     return marks

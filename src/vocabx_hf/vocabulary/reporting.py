@@ -74,7 +74,7 @@ class Reporter:
             },
             cost={"basis": "estimated", "data": data, **costs},
             sources={"basis": "estimated", "data": data, "points": sources},
-            curve={"basis": "estimated", "data": training, "points": self._curve(sum(sources.values()) - sources["head"])},
+            curve={"basis": "estimated", "data": training, "points": self._curve(sources)},
             protected={"basis": "measured", "data": training, "keys": self._protected()},
             exceptions={"basis": "measured", "data": data, **{name: tally.exceptions[name] for name in _EXCEPTIONS}},
             example=self._example(example, listed),
@@ -109,7 +109,7 @@ class Reporter:
         }
         return section, {name: round(value / (before or 1), 5) for name, value in saved.items()}
 
-    def _curve(self, final_saving: float) -> list[list[float]]:
+    def _curve(self, sources: dict[str, float]) -> list[list[float]]:
         """(rows, share of the cost saved), were the least valuable rows given up one by one."""
         selection = self.learnt.selection
         if selection is None:
@@ -117,7 +117,7 @@ class Reporter:
         gains = [token.gain for token in (*selection.subwords, *selection.macros.values())]
         values = np.sort(np.concatenate((selection.kept_values[np.isfinite(selection.kept_values)], gains)))
         lost = np.concatenate(([0], np.cumsum(values))) / (selection.cost_before or 1)
-        n_rows = len(self.new)
+        n_rows, final_saving = len(self.new), sum(sources.values()) - sources["head"]
         sizes = np.unique(np.geomspace(n_rows - len(values), n_rows, 40).round().astype(int))
         points = [[int(size), round(float(final_saving - lost[n_rows - size]), 5)] for size in sizes]
         return [point for point in points if point[1] >= min(final_saving, 0)]

@@ -25,7 +25,7 @@ def assemble(base: Base, cuts: Cuts, selection: Selection, boundary: str) -> Tok
     for token in base.added:
         ids.setdefault(token["content"], len(ids))
 
-    base_merges = base.merges[selection.kept[base.merges].all(axis=1)].tolist()
+    base_merges = base.merges[base.merges_within(selection.kept)].tolist()
     merges = [(base.tokens[left], base.tokens[right]) for left, right, _ in base_merges] + selection.merges
     spec = {
         **base.spec,
