@@ -90,7 +90,7 @@ def evaluate(run, corpora, folder, report):
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     from vocabx_hf.measure.generation import answer_rows
-    from vocabx_hf.measure.quality import is_exact, score
+    from vocabx_hf.measure.scoring import is_exact, score
 
     rows = list(Source(str(corpora / run.corpus / "test.jsonl.gz")))
     model = AutoModelForCausalLM.from_pretrained(folder).to("cuda" if torch.cuda.is_available() else "cpu")

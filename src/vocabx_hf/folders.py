@@ -10,7 +10,7 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 from vocabx_hf.errors import VocabXError
-from vocabx_hf.report import REPORT_FILE
+from vocabx_hf.report import PRICES_FILE, REPORT_FILE, TOKENS_FILE
 
 WEIGHT_FILES = ("model.safetensors", "model-*.safetensors", "model.safetensors.index.json")
 ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
@@ -18,7 +18,7 @@ MODEL_FILES = (
     *WEIGHT_FILES, *ADAPTER_FILES, "config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json",
     "special_tokens_map.json", "chat_template.jinja", "additional_chat_templates", "tokenization_vocabx.py",
     "preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json", REPORT_FILE,
-    "vocabx_report.html", "vocabx_tokens.tsv", "vocabx_sources.svg", "vocabx_curve.svg", "README.md",
+    "vocabx_report.html", TOKENS_FILE, PRICES_FILE, "vocabx_sources.svg", "vocabx_curve.svg", "README.md",
 )  # fmt: skip
 
 

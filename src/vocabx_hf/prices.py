@@ -26,13 +26,15 @@ class Prices:
     user: float = 1
     tool: float = 1
     assistant: float = 7.4
+    head_row: float | None = None
+    """What one row of the LM head adds to an answer token. By default it is estimated from the model's shape."""
 
     def __post_init__(self) -> None:
-        prices = asdict(self)
+        prices = {name: price for name, price in asdict(self).items() if name != "head_row" or price is not None}
         for name, price in prices.items():
             if isinstance(price, bool) or not isinstance(price, Real) or not 0 <= float(price) < math.inf:
                 raise VocabXError(f"The price {name}={price!r} is not usable. Pass a number, 0 or more.")
-        if not any(prices.values()):
+        if not any(map(self.of, FIELDS[:-1])):
             raise VocabXError("Every price is 0, so no token saves anything. Give one field a price above 0.")
 
     def of(self, field: str) -> float:
@@ -68,13 +70,15 @@ class ModelShape:
         tied = bool(text.get("tie_word_embeddings", True))
         return cls(hidden, n_layers * (attention + feed_forward), text["vocab_size"], tied)
 
-    @property
-    def row_share(self) -> float:
-        """The share of a generated token's price that one row of the head accounts for."""
-        return self.hidden_size / (self.n_layer_parameters + self.n_head_rows * self.hidden_size)
-
     def n_parameters(self, n_rows: int) -> int:
         return self.n_layer_parameters + n_rows * self.hidden_size * (1 if self.tied else 2)
+
+
+def row_share(prices: Prices, shape: ModelShape | None) -> float | None:
+    """The share of a generated token's price that one row of the head accounts for, if that can be known."""
+    if prices.head_row is not None and prices.assistant:
+        return prices.head_row / prices.assistant
+    return shape.hidden_size / (shape.n_layer_parameters + shape.n_head_rows * shape.hidden_size) if shape else None
 
 
 def cost(n_tokens: Mapping[str, float], prices: Prices, head_factor: float = 1) -> float:

@@ -12,6 +12,7 @@ from vocabx_hf.errors import VocabXError, first_line
 FORMAT_VERSION = 1
 REPORT_FILE = "vocabx_report.json"
 TOKENS_FILE = "vocabx_tokens.tsv"
+PRICES_FILE = "vocabx_prices.json"
 
 Section = dict[str, Any]
 
@@ -42,6 +43,7 @@ class Report:
     example: Section
     parameters: Section | None = None
     quality: Section | None = None
+    serving: list[Section] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     new_tokens: list[ListedToken] = field(default_factory=list, repr=False)
     """Best first. Stored beside the report, as a table for people to read."""
@@ -55,6 +57,15 @@ class Report:
         changes.append(f"rows {self.rows['before']:,} → {self.rows['after']:,}")
         return f"{' | '.join(changes)} | on {self.tokens['data']}"
 
+    def add_serving(self, run: Section) -> None:
+        """A run replaces those with its settings, except that one cut short does not replace a finished one."""
+        settings = ("backend", "batch_size", "speculation", "prefix_caching")
+        self.serving = [
+            other
+            for other in self.serving
+            if any(other[name] != run[name] for name in settings) or other["finished"] > run["finished"]
+        ] + [run]
+
     def to_dict(self) -> dict[str, Any]:
         stored = {item.name: getattr(self, item.name) for item in fields(self) if item.name != "new_tokens"}
         return {"format_version": FORMAT_VERSION, **stored}
@@ -62,6 +73,8 @@ class Report:
     def save(self, folder: Path) -> None:
         text = json.dumps(self.to_dict(), indent=2, ensure_ascii=False)
         (folder / REPORT_FILE).write_text(text + "\n", encoding="utf-8")
+        for run in [run for run in self.serving if run["prices"]][-1:]:
+            (folder / PRICES_FILE).write_text(json.dumps(run["prices"], indent=2) + "\n", encoding="utf-8")
         lines = ["token\tkind\tuses (measured on the training rows)\tgain (estimated)"]
         for token in self.new_tokens:
             lines.append(f"{visible(token.text)}\t{token.kind}\t{token.uses}\t{token.gain:.1f}")

@@ -6,7 +6,7 @@ import warnings
 
 import typer
 
-from vocabx_hf.cli import adapt, analyze, build, demo, push, verify
+from vocabx_hf.cli import adapt, analyze, bench, build, demo, push, verify
 from vocabx_hf.errors import VocabXError
 
 app = typer.Typer(
@@ -16,7 +16,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (demo.demo, analyze.analyze, build.build, adapt.adapt, verify.verify, push.push):
+for command in (demo.demo, analyze.analyze, bench, build.build, adapt.adapt, bench.bench, verify.verify, push.push):
     app.command()(command)
 
 

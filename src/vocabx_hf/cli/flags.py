@@ -128,7 +128,7 @@ def _pairs(flag: str, text: str) -> dict[str, Any]:
 
 def _prices(pairs: dict[str, Any]) -> Prices:
     try:
-        return Prices(**{name: float(price) for name, price in pairs.items()})
+        return Prices(**{name: float(price) for name, price in pairs.items() if price is not None})
     except VocabXError:
         raise
     except (TypeError, ValueError) as error:

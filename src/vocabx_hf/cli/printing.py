@@ -4,7 +4,8 @@ import json
 import sys
 from collections.abc import Iterable
 
-from vocabx_hf.report import Report
+from vocabx_hf.publish.table import Table
+from vocabx_hf.report import Report, printable
 
 _COLOURS = ("black on #fde2b8", "black on #cdeed6", "black on #cfe3fa")
 
@@ -16,31 +17,31 @@ def print_result(report: Report, as_json: bool) -> None:
 
 
 def print_tables(report: Report) -> None:
-    from rich import box
-    from rich.console import Console
-    from rich.table import Table
-    from rich.text import Text
-
     from vocabx_hf.publish.outline import tables
 
-    console = Console(highlight=False)
     for table in tables(report):
         if table.rows:
-            console.print(Text(table.title, style="bold"), Text(table.caption, style="dim"), sep="\n")
-            shown = Table(box=box.SIMPLE_HEAD)
-            for i, name in enumerate(table.header):
-                shown.add_column(name, justify="right" if table.is_numeric(i) else "left", overflow="fold")
-            for row in table.rows:
-                shown.add_row(*map(Text, row))
-            console.print(shown)
+            print_table(table)
+
+
+def print_table(table: Table) -> None:
+    import rich.box
+    import rich.table
+    from rich.console import Console
+    from rich.text import Text
+
+    shown = rich.table.Table(box=rich.box.SIMPLE_HEAD)
+    for i, name in enumerate(table.header):
+        shown.add_column(name, justify="right" if table.is_numeric(i) else "left", overflow="fold")
+    for row in table.rows:
+        shown.add_row(*map(Text, row))
+    Console(highlight=False).print(Text(table.title, style="bold"), Text(table.caption, style="dim"), shown, sep="\n")
 
 
 def print_tokens(label: str, tokens: Iterable[str]) -> None:
     """Tokens in alternating colours, or between bars where there is no colour."""
     from rich.console import Console
     from rich.text import Text
-
-    from vocabx_hf.report import printable
 
     console = Console(highlight=False)
     pieces = [Text(printable(token), style=_COLOURS[i % len(_COLOURS)]) for i, token in enumerate(tokens)]

@@ -12,7 +12,7 @@ from typing import Any
 from jinja2 import TemplateError
 
 from vocabx_hf.corpus.document import Document
-from vocabx_hf.corpus.shapes import Message, standardise, text_of
+from vocabx_hf.corpus.shapes import Message, is_chat, standardise, text_of
 from vocabx_hf.errors import VocabXError, first_line
 
 _QUESTION, _ANSWER = "VocabXQuestion", "VocabXAnswer"
@@ -34,6 +34,14 @@ class Renderer:
             document = self._render_chat(row)
         # No tokenizer takes half of a surrogate pair.
         return document.map(lambda text: _LONE_SURROGATE.sub("\ufffd", text))
+
+    def last_question(self, row: Any) -> tuple[str, str, bool] | None:
+        """(prompt, expected answer, whether they came through the template), if the row has an answer."""
+        document, chat = self.render(row), is_chat(row)
+        for start, end in document.answers()[-1:]:
+            answer = document.text[start:end]
+            return document.text[:start], answer.removesuffix(self.end_of_turn) if chat else answer, chat
+        return None
 
     def apply(self, messages: Sequence[Message], prompt: bool = False, **keywords: Any) -> str:
         """The text of a chat; with `prompt`, up to where the model starts to answer."""

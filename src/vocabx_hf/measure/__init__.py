@@ -1,1 +1,1 @@
-"""Measuring a trained model's answers."""
+"""Measuring what a trained model answers, and what that costs."""

@@ -4,56 +4,43 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from vocabx_hf.corpus.document import Document
 from vocabx_hf.corpus.render import Renderer
-from vocabx_hf.corpus.shapes import is_chat
+from vocabx_hf.measure.scoring import Answer
 from vocabx_hf.progress import track
 
 _BATCH = 32
 
 
-@dataclass(frozen=True)
-class Answer:
-    prompt: str
-    reference: str
-    text: str
-    ids: list[int]
-    """As generated, with the token that stopped it."""
-    stopped: bool
-
-
 def answer_rows(model: Any, tokenizer: Any, rows: Sequence[Any]) -> list[Answer]:
     """Each row's last answer, beside the model's."""
-    renderer = Renderer(tokenizer)
-    pairs, prompts = [], []
-    for row in rows:
-        document, chat = renderer.render(row), is_chat(row)
-        for start, end in document.answers()[-1:]:
-            prompt, reference = document.text[:start], document.text[start:end]
-            pairs.append((prompt, reference.removesuffix(renderer.end_of_turn) if chat else reference))
-            prompts.append(tokenizer.encode(prompt, add_special_tokens=not chat))
-    order = sorted(range(len(pairs)), key=lambda i: len(prompts[i]))
-    eos = model.generation_config.eos_token_id
-    stops = sorted({tokenizer.eos_token_id, *(eos if isinstance(eos, list) else [eos])} - {None})
-
+    questions = list(filter(None, map(Renderer(tokenizer).last_question, rows)))
+    prompts = [tokenizer.encode(prompt, add_special_tokens=not chat) for prompt, _, chat in questions]
+    order = sorted(range(len(prompts)), key=lambda i: len(prompts[i]))
+    stops = stop_ids(model, tokenizer)
     answers: dict[int, Answer] = {}
     batches = [order[first : first + _BATCH] for first in range(0, len(order), _BATCH)]
     for batch in track(batches, "Answering", len(batches)):
         # Room for an answer twice as long as the longest expected, in this vocabulary.
-        limit = 16 + 2 * max(len(tokenizer.tokenize(pairs[i][1])) for i in batch)
-        for i, ids in zip(batch, _generate(model, [prompts[i] for i in batch], stops, limit), strict=True):
-            length = next((n for n, token in enumerate(ids) if token in stops), len(ids))
-            answers[i] = Answer(*pairs[i], tokenizer.decode(ids[:length]), ids[: length + 1], length < len(ids))
-    return [answers[i] for i in range(len(pairs))]
+        limit = 16 + 2 * max(len(tokenizer.tokenize(questions[i][1])) for i in batch)
+        for i, ids in zip(batch, generate(model, [prompts[i] for i in batch], stops, limit), strict=True):
+            stopped = ids[-1] in stops
+            answers[i] = Answer(questions[i][1], tokenizer.decode(ids[: len(ids) - stopped]), ids, stopped)
+    return [answers[i] for i in range(len(prompts))]
+
+
+def stop_ids(model: Any, tokenizer: Any) -> list[int]:
+    eos = model.generation_config.eos_token_id
+    return sorted({tokenizer.eos_token_id, *(eos if isinstance(eos, list) else [eos])} - {None})
 
 
 @torch.no_grad()
-def _generate(model: Any, prompts: list[list[int]], stops: list[int], limit: int) -> list[list[int]]:
+def generate(model: Any, prompts: list[list[int]], stops: list[int], limit: int, **settings: Any) -> list[list[int]]:
+    """Each prompt's answer, up to and with the token that stopped it."""
     width = max(map(len, prompts))
     ids = [[stops[0]] * (width - len(prompt)) + prompt for prompt in prompts]
     mask = [[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]
@@ -66,8 +53,10 @@ def _generate(model: Any, prompts: list[list[int]], stops: list[int], limit: int
         use_cache=True,
         eos_token_id=stops,
         pad_token_id=stops[0],
+        **settings,
     )
-    return output[:, width:].tolist()
+    answers = output[:, width:].tolist()
+    return [answer[: next((n for n, i in enumerate(answer, 1) if i in stops), limit)] for answer in answers]
 
 
 @torch.no_grad()

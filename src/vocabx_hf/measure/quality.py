@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-import json
-import re
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
 
 from vocabx_hf.corpus.render import Renderer
-from vocabx_hf.corpus.values import scan
-from vocabx_hf.measure.generation import Answer, answer_rows, bits_per_byte
+from vocabx_hf.measure.generation import answer_rows, bits_per_byte
+from vocabx_hf.measure.scoring import Answer, score
 from vocabx_hf.report import Report, Section
 
-_WRAPPING = re.compile(r"\A.*</think>|```(?:json)?|</?tool_call>", re.DOTALL)
 _MAX_SPELT_OUT = 0.1
 
 
@@ -35,25 +31,6 @@ def measure_quality(model: Any, tokenizer: Any, rows: Sequence[Any], report: Rep
         report.quality |= score(answers, keys) | _token_use(answers, tokenizer, new_texts)
         report.warnings += _warnings(report.quality)
     return answers
-
-
-def is_exact(answer: Answer) -> bool:
-    return answer.stopped and answer.text.strip() == answer.reference.strip()
-
-
-def score(answers: Sequence[Answer], decision_keys: Iterable[str]) -> Section:
-    """Exact match; valid JSON, where the reference is JSON; and for each key, whether all its values are right."""
-    by_key: dict[str, list[bool]] = {key: [] for key in decision_keys}
-    for answer in answers:
-        expected, given = _values(answer.reference), _values(answer.text)
-        for key in by_key.keys() & expected.keys():
-            by_key[key].append(expected[key] == given[key])
-    return {
-        "exact_match": _share(map(is_exact, answers)),
-        "valid_json": _share(a.stopped and _is_json(a.text) for a in answers if _is_json(a.reference)),
-        "decisions": {key: _share(right) for key, right in by_key.items() if right},
-        "stopped": _share(answer.stopped for answer in answers),
-    }
 
 
 def _token_use(answers: Sequence[Answer], tokenizer: Any, new_texts: set[str]) -> Section:
@@ -80,22 +57,3 @@ def _warnings(quality: Section) -> list[str]:
             "its text needs. Train it for longer or at a higher learning rate."
         )
     return warnings
-
-
-def _values(text: str) -> dict[str, list[str]]:
-    values = defaultdict(list)
-    for value in scan(_WRAPPING.sub("", text)):
-        values[value.key].append(value.text)
-    return values
-
-
-def _is_json(text: str) -> bool:
-    try:
-        return isinstance(json.loads(_WRAPPING.sub("", text)), (dict, list))
-    except (ValueError, RecursionError):
-        return False
-
-
-def _share(outcomes: Iterable[bool]) -> float | None:
-    counted = list(outcomes)
-    return round(fmean(counted), 4) if counted else None

@@ -1,11 +1,12 @@
-"""The report as titled tables, which the page, the card and the terminal each render in their own way."""
+"""What a report says, as headlines, an example and tables."""
 
 from __future__ import annotations
 
 from bisect import bisect_left
-from dataclasses import dataclass, field
 from itertools import accumulate, groupby
 
+from vocabx_hf.publish.serving_tables import serving_table, serving_title
+from vocabx_hf.publish.table import Quoted, Table
 from vocabx_hf.report import Report, Section, printable, saving
 
 SOURCES = {
@@ -29,22 +30,6 @@ LIMITS = (
 _N_TOKENS_SHOWN = 15
 
 
-class Quoted(str):
-    """A cell that comes from users' data, to be shown as code and never interpreted."""
-
-
-@dataclass(frozen=True)
-class Table:
-    title: str
-    caption: str
-    header: list[str] = field(default_factory=list)
-    rows: list[list[str]] = field(default_factory=list)
-    plot: str = ""
-
-    def is_numeric(self, column: int) -> bool:
-        return all(not row[column].strip("0123456789,.%-") for row in self.rows)
-
-
 def headlines(report: Report) -> list[tuple[str, str, str]]:
     """(figure, what it is, its basis and data)."""
     answers = report.tokens["fields"].get("assistant")
@@ -58,6 +43,8 @@ def headlines(report: Report) -> list[tuple[str, str, str]]:
     ]
     if report.quality and "exact_match" in report.quality:
         found.append((report.quality["exact_match"], "exact match", report.quality))
+    for run in [run for run in report.serving if run["time_saved"] and run["finished"]][-1:]:
+        found.append((run["time_saved"]["median"], f"less time ({serving_title(run)})", run))
     return [(f"{share:.0%}", label, f"{section['basis']} on {section['data']}") for share, label, section in found]
 
 
@@ -80,7 +67,14 @@ def example_caption(report: Report) -> str:
 
 
 def tables(report: Report) -> list[Table]:
-    found = [_tokens(report), _cost(report), _quality(report), _size(report), _sources(report)]
+    found = [
+        _tokens(report),
+        _cost(report),
+        _quality(report),
+        *map(serving_table, report.serving),
+        _size(report),
+        _sources(report),
+    ]
     if report.curve["points"]:
         caption = (
             f"{_basis(report.curve)} It gives up the least valuable rows one by one, and leaves the head's cost out."
@@ -106,7 +100,7 @@ def _tokens(report: Report) -> Table:
 def _cost(report: Report) -> Table:
     cost = report.cost
     pair, on_system = cost["per_1000_requests"], cost["fixed_system_saving_per_1000_requests"]
-    prices = ", ".join(f"{name} {price:g}" for name, price in cost["prices"].items())
+    prices = ", ".join(f"{name} {price:g}" for name, price in cost["prices"].items() if price is not None)
     caption = f"{_basis(cost)} Prices for a token: {prices}, plain text 1."
     if cost["head_factor"] is None:
         caption += " The model's config was not at hand, so the smaller head is not counted."
@@ -120,8 +114,10 @@ def _cost(report: Report) -> Table:
 def _quality(report: Report) -> Table:
     quality = report.quality
     no_control = "No control was trained, so this report makes no claim of parity with a plain fine-tune."
+    if report.serving:
+        no_control = "The serving tables set its answers beside a control's."
     if not quality:
-        return Table("Quality", f"Not measured. {no_control}")
+        return Table("Quality", no_control if report.serving else f"Not measured. {no_control}")
     rows = [[label, f"{quality[name]:.1%}"] for name, label in _SHARES.items() if quality.get(name) is not None]
     rows += [[Quoted(printable(key)), f"{share:.1%}"] for key, share in quality.get("decisions", {}).items()]
     rows.append(["Bits per byte", f"{quality['bits_per_byte']:.3f}"])

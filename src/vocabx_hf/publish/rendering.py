@@ -11,6 +11,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from vocabx_hf.publish import outline, plots
 from vocabx_hf.publish.card import write_card
+from vocabx_hf.publish.table import Quoted
 from vocabx_hf.report import Report, printable
 
 PAGE_FILE = "vocabx_report.html"
@@ -45,7 +46,7 @@ def _render(name: str, context: dict[str, object]) -> str:
         keep_trailing_newline=True,
         undefined=StrictUndefined,
     )
-    environment.tests["quoted"] = lambda cell: isinstance(cell, outline.Quoted)
+    environment.tests["quoted"] = lambda cell: isinstance(cell, Quoted)
     environment.filters |= {
         "base64": lambda text: base64.b64encode(text.encode()).decode(),
         "printable": printable,

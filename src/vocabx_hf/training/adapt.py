@@ -7,12 +7,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-import torch  # noqa: F401  # First, so that a missing `train` extra is what gets reported.
-from transformers import AutoModelForCausalLM
-
-from vocabx_hf.errors import VocabXError, first_line
-from vocabx_hf.measure.generation import Answer
 from vocabx_hf.measure.quality import measure_quality
+from vocabx_hf.measure.scoring import Answer
+from vocabx_hf.model.loading import load_model
 from vocabx_hf.model.remap import resize_and_remap_embeddings
 from vocabx_hf.options import Recipe
 from vocabx_hf.publish.rendering import write_report
@@ -33,7 +30,7 @@ def adapt_model(
     folder: Path,
 ) -> tuple[Report, list[Answer]]:
     """`learn` returns the base tokenizer and the new one. Quality is measured on the folder, reloaded."""
-    model = _load(name, "float32" if recipe.epochs else "auto")
+    model = load_model(name, "float32" if recipe.epochs else "auto")
     base, tokenizer = learn()
     report, answers = tokenizer.vocabx_report, []
     resize_and_remap_embeddings(model, base, tokenizer)
@@ -41,7 +38,9 @@ def adapt_model(
         device = fine_tune(model, tokenizer, rows, recipe, folder).device
         del model
         if eval_rows:
-            answers = measure_quality(_load(str(folder), "auto").to(device), load_tokenizer(folder), eval_rows, report)
+            answers = measure_quality(
+                load_model(str(folder), "auto").to(device), load_tokenizer(folder), eval_rows, report
+            )
     else:
         model.save_pretrained(folder)
         tokenizer.save_pretrained(folder)
@@ -50,13 +49,3 @@ def adapt_model(
     write_report(report, folder)
     require_sound(folder)
     return report, answers
-
-
-def _load(name: str, dtype: str) -> Any:
-    try:
-        return AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
-    except (OSError, ValueError) as error:
-        raise VocabXError(
-            f"No model could be loaded from {name!r}: {first_line(error)}. Check the path or Hub id; for a gated "
-            "model, run `hf auth login`. A folder with only a tokenizer is for `vocabx build`."
-        ) from error

@@ -13,19 +13,13 @@ from trl import SFTConfig, SFTTrainer
 
 from vocabx_hf.corpus.render import Renderer
 from vocabx_hf.corpus.shapes import is_chat
+from vocabx_hf.model.hardware import has_fast_bfloat16
 from vocabx_hf.options import Recipe
 from vocabx_hf.progress import bar
 from vocabx_hf.training.run import Run
 
 # 3e-4 suits SmolLM2-135M. Larger models want less: this gives 1.4e-4 at 0.6B parameters and 4e-5 at 8B.
 _LEARNING_RATE, _AT_PARAMETERS = 3e-4, 135e6
-
-
-def _has_fast_bfloat16() -> bool:
-    """A CPU without the instructions runs bfloat16 four times slower than float32."""
-    if torch.cuda.is_available():
-        return torch.cuda.is_bf16_supported(including_emulation=False)
-    return bool(getattr(torch.cpu, "_is_avx512_bf16_supported", bool)())
 
 
 def fine_tune(model: Any, tokenizer: Any, rows: Sequence[Any], recipe: Recipe, folder: Path) -> Any:
@@ -50,7 +44,7 @@ def fine_tune(model: Any, tokenizer: Any, rows: Sequence[Any], recipe: Recipe, f
         warmup_steps=round(0.05 * n_steps),
         max_length=None,
         seed=recipe.seed,
-        bf16=_has_fast_bfloat16(),
+        bf16=has_fast_bfloat16(),
         use_cpu=not torch.accelerator.is_available(),
         gradient_checkpointing=torch.cuda.is_available(),
         save_strategy="no",

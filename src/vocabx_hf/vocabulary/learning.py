@@ -13,7 +13,7 @@ from vocabx_hf.corpus.document import Document
 from vocabx_hf.corpus.protect import Finding, find_protections
 from vocabx_hf.errors import VocabXError
 from vocabx_hf.options import DEFAULT_VOCAB_SIZE, Options
-from vocabx_hf.prices import ModelShape
+from vocabx_hf.prices import ModelShape, row_share
 from vocabx_hf.vocabulary import patterns
 from vocabx_hf.vocabulary.base import Base
 from vocabx_hf.vocabulary.cuts import Cuts, plan_cuts
@@ -45,12 +45,12 @@ class Learner:
         self.base, self.options = base, options
         self.row_share = 0.0
         if options.vocab_size == "auto":
-            if shape is None:
+            if (share := row_share(options.prices, shape)) is None:
                 raise VocabXError(
                     "vocab_size='auto' prices rows from the model's config.json, and none with the model's "
                     "sizes was found. Name the model itself, pass model_config=, or give vocab_size as a number."
                 )
-            self.row_share = shape.row_share
+            self.row_share = share
         self.ancestry = Ancestry(base)
         self._check_room(self.ancestry.n_rows_outside, "byte and special tokens")
 

@@ -13,7 +13,7 @@ import regex
 from vocabx_hf.corpus.document import Document
 from vocabx_hf.corpus.split import Corpus
 from vocabx_hf.options import Options
-from vocabx_hf.prices import FIELDS, ModelShape, cost
+from vocabx_hf.prices import FIELDS, ModelShape, cost, row_share
 from vocabx_hf.report import ListedToken, Report, Section, saving
 from vocabx_hf.vocabulary.adapted import manifest_of
 from vocabx_hf.vocabulary.checks import token_spans
@@ -69,7 +69,8 @@ class Reporter:
                 "new": {kind: sum(token.kind == kind for token in new_tokens) for kind in KINDS},
             },
             tokens={
-                "basis": "measured", "data": data, "total": _pair(tally.before.total(), tally.after.total()),
+                "basis": "measured", "data": data, "requests": len(documents),
+                "total": _pair(tally.before.total(), tally.after.total()),
                 "fields": {name: _pair(tally.before[name], tally.after[name]) for name in FIELDS if tally.before[name]},
             },
             cost={"basis": "estimated", "data": data, **costs},
@@ -89,8 +90,9 @@ class Reporter:
     def _costs(self, tally: Tally, n_requests: int) -> tuple[Section, dict[str, float]]:
         """The cost section, and each source's saving as a share of the cost before."""
         prices, shape = self.options.prices, self.shape
-        resized = shape and self.options.method != "none"
-        head_factor = 1 - shape.row_share * (shape.n_head_rows - len(self.new)) if shape and resized else 1
+        share = row_share(prices, shape)
+        n_dropped = (shape.n_head_rows if shape else len(self.base)) - len(self.new)
+        head_factor = max(1 - (share or 0) * n_dropped, 0) if self.options.method != "none" else 1
         before, after = cost(tally.before, prices), cost(tally.after, prices, head_factor)
         fixed = _has_fixed_system_prompt(self.corpus.learning)
         saved = dict.fromkeys(KINDS, 0.0)
@@ -103,7 +105,7 @@ class Reporter:
         scale = 1000 / n_requests
         section = {
             "prices": asdict(prices),
-            "head_factor": head_factor if shape else None,
+            "head_factor": None if share is None else head_factor,
             "per_1000_requests": _pair(round(before * scale), round(after * scale)),
             "fixed_system_saving_per_1000_requests": round(saved["fixed_system"] * scale) if fixed else None,
         }

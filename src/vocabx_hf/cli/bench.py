@@ -1,0 +1,103 @@
+import json
+import os
+import sys
+from contextlib import ExitStack, closing
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from vocabx_hf.cli.flags import AsJson
+from vocabx_hf.cli.printing import print_table
+from vocabx_hf.errors import VocabXError
+from vocabx_hf.measure.backends import Engine
+from vocabx_hf.report import Report
+
+Address = Annotated[str | None, typer.Option(help="An OpenAI-compatible server. Its key is read from VOCABX_API_KEY.")]
+
+
+def bench(
+    base: Annotated[str, typer.Option(help="The control fine-tune: a folder, a Hub id, or its name on the server.")],
+    adapted: Annotated[Path, typer.Option(help="The adapted folder. The results go into its report.")],
+    data: Annotated[str, typer.Option(help="Rows with answers, that neither model trained on.")],
+    backend: Annotated[str | None, typer.Option(help="transformers (the default), vllm, or server with --url.")] = None,
+    batch_size: Annotated[
+        list[int] | None, typer.Option(min=1, help="Requests at once; may repeat. Default: 1.")
+    ] = None,
+    requests: Annotated[int, typer.Option(min=1, help="Requests in each repeat.")] = 32,
+    repeats: Annotated[int, typer.Option(min=1)] = 3,
+    price_per_hour: Annotated[float | None, typer.Option(min=0, help="What the hardware costs.")] = None,
+    max_tokens: Annotated[int | None, typer.Option(min=1, help="Default: well above each expected answer.")] = None,
+    speculate: Annotated[bool, typer.Option("--speculate", help="N-gram speculation, for both models.")] = False,
+    prefix_caching: Annotated[bool, typer.Option(help="For the vllm back end.")] = True,
+    url: Address = None,
+    base_url: Annotated[str | None, typer.Option(help="The control's server, if it is another.")] = None,
+    served_name: Annotated[str | None, typer.Option(help="The adapted model's name on the server.")] = None,
+    timeout: Annotated[float, typer.Option(min=0.01, help="Seconds to wait for a server's answer.")] = 300,
+    split: Annotated[str, typer.Option(help="The split of a Hub or saved data set.")] = "test",
+    as_json: AsJson = False,
+) -> None:
+    """Measure time, cost and quality beside a control, and fit the prices of tokens."""
+    from vocabx_hf.corpus.sources import Source
+    from vocabx_hf.measure.backends.server import ServerBackend
+    from vocabx_hf.measure.backends.worker import Worker
+    from vocabx_hf.measure.bench import Bench, make_cases
+    from vocabx_hf.vocabulary.origin import load_tokenizer, stored_report
+
+    sizes = batch_size or [1]
+    engine = _engine(backend, url or base_url, speculate, prefix_caching, max(sizes))
+    report = stored_report(str(adapted)) if adapted.is_dir() else None
+    if report is None:
+        raise VocabXError(f"{adapted} holds no vocabx_report.json. Give --adapted a folder that vocabx wrote.")
+    cases = make_cases(Source(data, split=split), load_tokenizer(adapted), max_tokens)
+    results = []
+    with ExitStack() as stack:
+        backends: dict[str, Any] = {}
+        for role, name, address, flag in (
+            ("control", base, base_url or url, "--base"),
+            ("adapted", served_name or str(adapted), url or base_url, "--served-name"),
+        ):
+            key = os.environ.get("VOCABX_API_KEY") or os.environ.get("OPENAI_API_KEY")
+            made = ServerBackend(address, name, key, timeout, flag) if address else Worker(name, engine)
+            backends[role] = stack.enter_context(closing(made))
+        for size in sizes:
+            run, finished = Bench(backends, cases, size, requests, repeats), False
+            try:
+                run.run(fit_prices=not speculate)
+                finished = True
+            finally:
+                if run.turns:
+                    results.append({**run.summary(report, price_per_hour), **asdict(engine), "finished": finished})
+                    _store(report, results[-1], adapted)
+    _print(results, as_json)
+
+
+def _engine(backend: str | None, url: str | None, speculate: bool, prefix_caching: bool, batch_size: int) -> Engine:
+    backend = backend or ("server" if url else "transformers")
+    if backend not in ("transformers", "vllm", "server") or (backend == "server") != bool(url):
+        raise VocabXError("Give --backend transformers, --backend vllm, or a server's --url.")
+    if speculate and backend == "server":
+        raise VocabXError("A server's speculation is set when it starts. Leave out --speculate.")
+    if speculate and backend == "transformers" and batch_size > 1:
+        raise VocabXError("transformers speculates at batch size 1 only. Use that, or --backend vllm.")
+    return Engine(backend, speculate, prefix_caching if backend == "vllm" else None)
+
+
+def _store(report: Report, result: dict[str, Any], folder: Path) -> None:
+    from vocabx_hf.publish.rendering import write_report
+
+    report.add_serving(result)
+    write_report(report, folder)
+    if not result["finished"]:
+        print(f"The {result['data']} that had finished are kept in the report of {folder}.", file=sys.stderr)
+
+
+def _print(results: list[dict[str, Any]], as_json: bool) -> None:
+    from vocabx_hf.publish.serving_tables import serving_table
+
+    if as_json:
+        print(json.dumps(results, indent=2))
+    else:
+        for result in results:
+            print_table(serving_table(result))

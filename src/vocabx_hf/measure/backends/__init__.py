@@ -1,0 +1,63 @@
+"""The engines that `vocabx bench` can time, behind one interface."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: str
+    """Through the chat template already, if it is a chat."""
+    chat: bool
+    max_tokens: int
+    messages: list[dict[str, Any]] | None = None
+    """The same prompt, where a server's chat endpoint would render it alike."""
+    forced: bool = False
+    """Whether to write `max_tokens`, past any stop."""
+
+
+@dataclass(frozen=True)
+class Completion:
+    outcome: str
+    """complete, truncated, empty or failed."""
+    text: str = ""
+    n_prompt_tokens: int = 0
+    n_cached_tokens: int = 0
+    n_generated_tokens: int = 0
+    seconds: float = 0
+    first_token_seconds: float = 0
+
+
+@dataclass(frozen=True)
+class Batch:
+    seconds: float
+    completions: list[Completion]
+
+
+@dataclass(frozen=True)
+class Engine:
+    """How the two models are run."""
+
+    backend: str = "transformers"
+    speculation: bool = False
+    prefix_caching: bool | None = None
+    """None where it is not ours to set."""
+
+
+class Backend(Protocol):
+    def run(self, requests: list[Request]) -> Batch:
+        """Answer the requests at once, greedily."""
+
+    def describe(self) -> dict[str, Any]:
+        """`device`, `dtype`, `version` and `peak_memory_gb`, as far as they are known."""
+
+    def head_row_seconds(self, batch_size: int) -> float | None:
+        """What one row of the LM head adds to one generated token; None if it cannot be timed."""
+
+    def close(self) -> None: ...
+
+
+def outcome_of(text: str, truncated: bool) -> str:
+    return "truncated" if truncated else "complete" if text.strip() else "empty"

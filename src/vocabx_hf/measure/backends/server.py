@@ -1,0 +1,135 @@
+"""Time an OpenAI-compatible server. A batch is that many requests in flight at once."""
+
+from __future__ import annotations
+
+import json
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from http.client import HTTPException
+from typing import Any
+from urllib.error import HTTPError
+from urllib.parse import urlsplit
+from urllib.request import Request as HttpRequest
+from urllib.request import urlopen
+
+from vocabx_hf.errors import VocabXError, first_line
+from vocabx_hf.measure.backends import Batch, Completion, Request, outcome_of
+
+RETRY_SECONDS = (2, 6, 18)
+
+
+class _RateLimitedError(VocabXError):
+    pass
+
+
+class _RequestError(VocabXError):
+    """The server is up, and refused or lost this one request."""
+
+
+class ServerBackend:
+    def __init__(self, url: str, model: str, api_key: str | None, timeout: float, flag: str) -> None:
+        """`flag` is the one that names this model on the server, for messages."""
+        parts = urlsplit(url)
+        if parts.scheme not in ("http", "https") or not parts.hostname or parts.username or parts.query:
+            raise VocabXError("Write a server's address as http://HOST:PORT/v1, and give any key in VOCABX_API_KEY.")
+        self._url = url.rstrip("/") if parts.path.strip("/") else f"{url.rstrip('/')}/v1"
+        self._model, self._key, self._timeout = model, (api_key or "").strip(), timeout
+        self._forces_length = True
+        served = [entry.get("id") for page in self._events("models") for entry in page.get("data", ())]
+        if model not in served:
+            raise self._error(f"serves {served}, not {model!r}. Start it with that model, or name it with {flag}")
+
+    def run(self, requests: list[Request]) -> Batch:
+        """A batch that meets a rate limit is sent again whole, so that no wait is ever timed."""
+        for wait in RETRY_SECONDS:
+            try:
+                return self._run(requests)
+            except _RateLimitedError:
+                time.sleep(wait)
+        return self._run(requests)
+
+    def describe(self) -> dict[str, Any]:
+        return {}
+
+    def head_row_seconds(self, batch_size: int) -> None:
+        return None
+
+    def close(self) -> None:
+        pass
+
+    def _run(self, requests: list[Request]) -> Batch:
+        start = time.perf_counter()
+        with ThreadPoolExecutor(len(requests)) as pool:
+            completions = list(pool.map(self._complete_or_fail, requests))
+        return Batch(time.perf_counter() - start, completions)
+
+    def _complete_or_fail(self, request: Request) -> Completion:
+        try:
+            return self._complete(request)
+        except _RequestError as error:
+            if request.forced and self._forces_length:  # Not every server knows `ignore_eos`.
+                self._forces_length = False
+            return Completion("failed", str(error))
+
+    def _complete(self, request: Request) -> Completion:
+        body: dict[str, Any] = {"model": self._model, "max_tokens": request.max_tokens, "temperature": 0}
+        body |= {"stream": True, "stream_options": {"include_usage": True}}
+        if request.forced and self._forces_length:
+            body["ignore_eos"] = True
+        if request.messages:
+            body["messages"] = request.messages
+        else:
+            body |= {"prompt": request.prompt} | ({"add_special_tokens": False} if request.chat else {})
+        start, first = time.perf_counter(), 0.0
+        text, finish, usage = "", None, {}
+        for event in self._events("chat/completions" if request.messages else "completions", body):
+            if event.get("model", self._model) != self._model:
+                raise self._error(f"answered with the model {event['model']!r}, not {self._model!r}. Check its routing")
+            usage = event.get("usage") or usage
+            for choice in event.get("choices") or ():
+                text += choice.get("text") or (choice.get("delta") or choice.get("message") or {}).get("content") or ""
+                finish = choice.get("finish_reason") or finish
+                if text and not first:
+                    first = time.perf_counter() - start
+        seconds = time.perf_counter() - start
+        if not finish:
+            raise self._error("broke off an answer", _RequestError)
+        if not {"prompt_tokens", "completion_tokens"} <= usage.keys():
+            raise self._error("sends no usage counts. It must honour stream_options.include_usage")
+        n_cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
+        counts = (usage["prompt_tokens"], n_cached, usage["completion_tokens"])
+        return Completion(outcome_of(text, finish == "length"), text, *counts, seconds, first or seconds)
+
+    def _events(self, path: str, body: dict[str, Any] | None = None) -> Iterator[dict[str, Any]]:
+        """Each object of a streamed reply, or the one object of a plain reply."""
+        data = json.dumps(body).encode() if body else None
+        request = HttpRequest(f"{self._url}/{path}", data, {"Content-Type": "application/json"})
+        if self._key:
+            request.add_unredirected_header("Authorization", f"Bearer {self._key}")
+        deadline = time.monotonic() + self._timeout
+        try:
+            with urlopen(request, timeout=self._timeout) as reply:
+                if reply.headers.get_content_type() != "text/event-stream":
+                    yield dict(json.load(reply))
+                for line in reply:
+                    if time.monotonic() > deadline:
+                        raise TimeoutError
+                    if line.startswith(b"data:") and line[5:].strip() != b"[DONE]":
+                        yield dict(json.loads(line[5:]))
+        except HTTPError as error:
+            if error.code == 429:
+                raise self._error("keeps limiting the rate. Lower --batch-size, or wait", _RateLimitedError) from None
+            if error.code in (401, 403):
+                raise self._error("refused the API key. Set VOCABX_API_KEY") from None
+            raise self._error(f"answered {error.code} to /{path}", _RequestError) from None
+        except OSError as error:
+            if isinstance(getattr(error, "reason", error), TimeoutError):
+                raise self._error(f"took over {self._timeout:g} s to answer. Raise --timeout") from None
+            raise self._error(f"cannot be reached ({first_line(error)}). Check that it is up") from None
+        except (HTTPException, ValueError, TypeError):
+            raise self._error("sent a reply that is not the OpenAI API's", _RequestError) from None
+
+    def _error(self, what: str, kind: type[VocabXError] = VocabXError) -> VocabXError:
+        message = f"The server at {self._url} {what}."
+        return kind(message.replace(self._key, "[key]") if self._key else message)

@@ -1,0 +1,70 @@
+"""Time vLLM's offline engine, stepping it by hand to see when each token comes."""
+
+from __future__ import annotations
+
+import os
+import time
+from itertools import count
+
+from vocabx_hf.measure.backends import Batch, Completion, Engine, Request, outcome_of
+from vocabx_hf.measure.backends.local import MAX_NGRAM, N_SPECULATED_TOKENS, LocalBackend
+
+_MAX_CONTEXT = 16_384
+_ENVIRONMENT = {
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    "VLLM_HOST_IP": "127.0.0.1",  # Without it, vLLM finds its address by opening a socket to a public one.
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_LOGGING_LEVEL": "ERROR",
+    "VLLM_CPU_KVCACHE_SPACE": "2",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+}
+
+
+class VllmBackend(LocalBackend):
+    package = "vllm"
+
+    def __init__(self, name: str, engine: Engine) -> None:
+        super().__init__(name)
+        os.environ.update(_ENVIRONMENT | os.environ)
+        from vllm import LLM
+
+        ngram = {"method": "ngram", "num_speculative_tokens": N_SPECULATED_TOKENS, "prompt_lookup_max": MAX_NGRAM}
+        self._llm = LLM(
+            name,
+            dtype=self.dtype,
+            max_model_len=min(getattr(self.config, "max_position_embeddings", _MAX_CONTEXT), _MAX_CONTEXT),
+            enable_prefix_caching=engine.prefix_caching,
+            speculative_config={**ngram, "prompt_lookup_min": 1} if engine.speculation else None,
+            gpu_memory_utilization=0.42,  # The other model needs as much.
+            enforce_eager=self.device == "cpu",
+            distributed_executor_backend="uni",
+        )
+        self._numbers = count()
+
+    def run(self, requests: list[Request]) -> Batch:
+        from vllm import SamplingParams
+
+        engine, start = self._llm.llm_engine, time.perf_counter()
+        names = [str(next(self._numbers)) for _ in requests]
+        for name, request in zip(names, requests, strict=True):
+            settings = SamplingParams(
+                temperature=0, max_tokens=request.max_tokens, ignore_eos=request.forced, skip_special_tokens=False
+            )
+            engine.add_request(name, {"prompt_token_ids": self.ids_of(request.prompt, request.chat)}, settings)
+        first: dict[str, float] = {}
+        done = {}
+        while engine.has_unfinished_requests():
+            for output in engine.step():
+                seconds, answer = time.perf_counter() - start, output.outputs[0]
+                first.setdefault(output.request_id, seconds)
+                if output.finished:
+                    done[output.request_id] = Completion(
+                        outcome_of(answer.text, answer.finish_reason == "length"),
+                        answer.text,
+                        len(output.prompt_token_ids),
+                        output.num_cached_tokens or 0,
+                        len(answer.token_ids),
+                        seconds,
+                        first[output.request_id],
+                    )
+        return Batch(time.perf_counter() - start, [done[name] for name in names])

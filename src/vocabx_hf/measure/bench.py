@@ -1,0 +1,180 @@
+"""Send the same requests to the control and to the adapted model, in turns, and sum up cost and quality."""
+
+from __future__ import annotations
+
+import random
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from statistics import fmean, median
+from typing import Any
+
+from vocabx_hf.corpus.render import Renderer
+from vocabx_hf.errors import VocabXError
+from vocabx_hf.measure.backends import Backend, Batch, Request
+from vocabx_hf.measure.price_fit import fit_seconds, probe
+from vocabx_hf.measure.scoring import Answer, score
+from vocabx_hf.prices import Prices, cost, row_share
+from vocabx_hf.progress import track
+from vocabx_hf.report import Report, Section
+
+MODELS = ("control", "adapted")
+OUTCOMES = ("complete", "truncated", "empty", "failed")
+
+
+@dataclass(frozen=True)
+class Case:
+    request: Request
+    reference: str
+
+
+def make_cases(rows: Iterable[Mapping[str, Any]], tokenizer: Any, max_tokens: int | None) -> list[Case]:
+    """A request for each row's last answer. Both models get the same limit, too high for a sound answer to meet."""
+    renderer, cases = Renderer(tokenizer), []
+    for row in rows:
+        if question := renderer.last_question(row):
+            prompt, reference, chat = question
+            messages = None
+            if chat and not row.keys() & {"tools", "chat_template_kwargs"}:
+                turns = row.get("messages") or row["prompt"] + row["completion"]
+                messages = turns[: max(i for i, turn in enumerate(turns) if turn["role"] == "assistant")]
+            cases.append(Case(Request(prompt, chat, max_tokens or 32 + len(reference.encode()), messages), reference))
+    if not cases:
+        raise VocabXError("The data has no row with an answer. `vocabx bench` needs chats, or prompts and completions.")
+    return cases
+
+
+@dataclass
+class Bench:
+    """One batch size. What has been measured stays here if `run` is stopped."""
+
+    backends: Mapping[str, Backend]
+    cases: Sequence[Case]
+    batch_size: int
+    n_requests: int
+    n_repeats: int
+    turns: list[tuple[int, list[Case], dict[str, Batch]]] = field(default_factory=list)
+    """(repeat, cases, each model's batch)."""
+    seconds: dict[str, Any] | None = None
+    engines: dict[str, Any] = field(default_factory=dict)
+
+    def run(self, fit_prices: bool) -> None:
+        for backend in self.backends.values():
+            backend.run(probe(random.Random(-self.batch_size - 1_000), self.batch_size, 32, 4))
+        n_batches = -(-self.n_requests // self.batch_size)
+        n_turns = n_batches * self.n_repeats
+        for turn in track(range(n_turns), f"Timing at batch size {self.batch_size}", n_turns):
+            # Each repeat takes new rows while there are any: a cache would remember whole prompts.
+            cases = [self.cases[(turn * self.batch_size + i) % len(self.cases)] for i in range(self.batch_size)]
+            requests = [case.request for case in cases]
+            batches = {name: self.backends[name].run(requests) for name in (MODELS[::-1] if turn % 2 else MODELS)}
+            self.turns.append((turn // n_batches, cases, batches))
+            self._check_not_all_failing()
+        self.engines = {name: backend.describe() for name, backend in self.backends.items()}
+        if fit_prices:
+            n_prompt_tokens = round(fmean(c.n_prompt_tokens for c in self._completions("control")))
+            self.seconds = fit_seconds(self.backends["control"], self.batch_size, max(n_prompt_tokens, 1))
+
+    def _check_not_all_failing(self) -> None:
+        for name in MODELS:
+            latest = self._completions(name)[-max(self.batch_size, 3) :]
+            if len(latest) >= 3 and all(completion.outcome == "failed" for completion in latest):
+                raise VocabXError(f"Every recent request to the {name} model failed. {latest[-1].text}")
+
+    def _completions(self, name: str) -> list[Any]:
+        return [completion for _, _, batches in self.turns for completion in batches[name].completions]
+
+    def summary(self, report: Report, price_per_hour: float | None) -> Section:
+        keys = [found["key"] for found in report.protected["keys"] if found["kind"] == "decision"]
+        n_sent = len(self.turns) * self.batch_size
+        prices = self._prices(report)
+        return {
+            "basis": "measured",
+            "data": f"{n_sent:,} requests from {min(n_sent, len(self.cases)):,} rows",
+            "batch_size": self.batch_size,
+            "price_per_hour": price_per_hour,
+            **{name: self._model_summary(name, keys, price_per_hour) for name in MODELS},
+            "time_saved": self._time_saved(),
+            "seconds_per": self.seconds,
+            "prices": prices and asdict(prices),
+            "estimated_time_saved": prices and _estimated_saving(report, prices),
+        }
+
+    def _repeats(self) -> list[list[dict[str, Batch]]]:
+        numbers = sorted({repeat for repeat, _, _ in self.turns})
+        return [[batches for repeat, _, batches in self.turns if repeat == number] for number in numbers]
+
+    def _model_summary(self, name: str, keys: list[str], price_per_hour: float | None) -> Section:
+        completions = self._completions(name)
+        references = [case.reference for _, cases, _ in self.turns for case in cases]
+        answers = [
+            Answer(reference, completion.text, [], completion.outcome in ("complete", "empty"))
+            for reference, completion in zip(references, completions, strict=True)
+        ]
+        # Time is charged to the answers that came: a failure is no request served.
+        repeats = [
+            (sum(turn[name].seconds for turn in turns), served)
+            for turns in self._repeats()
+            if (served := [c for turn in turns for c in turn[name].completions if c.outcome != "failed"])
+        ]
+        each = [seconds / len(served) for seconds, served in repeats]
+        outcomes = Counter(completion.outcome for completion in completions)
+        return {
+            "engine": self.engines.get(name, {}),
+            "seconds_per_request": _spread(each),
+            "requests_per_second": _spread([1 / seconds for seconds in each]),
+            "latency_seconds": _spread([fmean(c.seconds for c in served) for _, served in repeats]),
+            "first_token_seconds": _spread([fmean(c.first_token_seconds for c in served) for _, served in repeats]),
+            "cost_per_1000_requests": _spread([s * price_per_hour / 3.6 for s in each] if price_per_hour else []),
+            "tokens_in": sum(c.n_prompt_tokens for c in completions),
+            "tokens_cached": sum(c.n_cached_tokens for c in completions),
+            "tokens_out": sum(c.n_generated_tokens for c in completions),
+            "outcomes": {outcome: outcomes[outcome] for outcome in OUTCOMES},
+            "quality": score(answers, keys),
+        }
+
+    def _time_saved(self) -> Section | None:
+        """By repeat, the lesser of the saving over all batches and over those in which every answer was complete.
+
+        So an answer that is cut off, empty or lost can lower the figure and never raise it.
+        """
+        savings = []
+        for turns in self._repeats():
+            sound = [t for t in turns if all(c.outcome == "complete" for b in t.values() for c in b.completions)]
+            if sound:
+                savings.append(min(_saving(turns), _saving(sound)))
+        return _spread(savings)
+
+    def _prices(self, report: Report) -> Prices | None:
+        """In prompt tokens. The system prompt is as cheap as the cache was seen to make it."""
+        if not self.seconds:
+            return None
+        unit, completions = self.seconds["prompt_token"], self._completions("control")
+        n_system = report.tokens["fields"].get("system", {}).get("before", 0) / report.tokens["requests"]
+        cached_share = min(fmean(c.n_cached_tokens for c in completions) / n_system, 1) if n_system else 0
+        return Prices(
+            system=round(1 - cached_share * (1 - self.seconds["cached_prompt_token"] / unit), 3),
+            assistant=round(self.seconds["answer_token"] / unit, 3),
+            head_row=self.seconds["head_row"] and float(f"{self.seconds['head_row'] / unit:.3g}"),
+        )
+
+
+def _saving(turns: list[dict[str, Batch]]) -> float:
+    return 1 - sum(turn["adapted"].seconds for turn in turns) / sum(turn["control"].seconds for turn in turns)
+
+
+def _estimated_saving(report: Report, prices: Prices) -> float:
+    """The report's own token counts, at these prices."""
+    before, after = (
+        {name: pair[side] for name, pair in report.tokens["fields"].items()} for side in ("before", "after")
+    )
+    head_factor = report.cost["head_factor"] or 1
+    if (share := row_share(prices, None)) is not None:
+        head_factor = max(1 - share * (report.rows["before"] - report.rows["after"]), 0)
+    return round(1 - cost(after, prices, head_factor) / cost(before, prices), 4)
+
+
+def _spread(values: list[float]) -> Section | None:
+    if not values:
+        return None
+    return {name: float(f"{pick(values):.4g}") for name, pick in (("median", median), ("min", min), ("max", max))}  # type: ignore[operator]

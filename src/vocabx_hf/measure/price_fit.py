@@ -1,0 +1,53 @@
+"""Fit what each kind of token costs on an engine, at one batch size."""
+
+from __future__ import annotations
+
+import random
+from typing import Any
+
+import numpy as np
+
+from vocabx_hf.measure.backends import Backend, Batch, Request
+
+_WORDS = ("time", "year", "people", "way", "day", "man", "thing", "woman", "life", "child", "world", "school")
+_LONG_ANSWER = 24
+_N_ROUNDS = 2
+
+
+def probe(generator: random.Random, batch_size: int, n_words: int, n_generated: int) -> list[Request]:
+    """Prompts that no cache has seen, with answers of a set length."""
+    prompts = (" ".join(generator.choices(_WORDS, k=n_words)) for _ in range(batch_size))
+    return [Request(prompt, False, n_generated, forced=True) for prompt in prompts]
+
+
+def fit_seconds(backend: Backend, batch_size: int, n_prompt_tokens: int) -> dict[str, Any] | None:
+    """Seconds for a prompt token, a cached one, an answer token and a row of the head; None if no fit is possible.
+
+    Time is taken as linear in prompt and answer tokens, over probes around the real prompts' length. A cached
+    token's cost is what is left of a prompt's when it is sent a second time.
+    """
+    generator = random.Random(batch_size)
+    # Caches work in blocks of up to 128 tokens, so the long probe must fill one.
+    n_long = min(max(n_prompt_tokens, 132), 1024)
+    fresh, repeated = [], []
+    for _ in range(_N_ROUNDS):
+        long = probe(generator, batch_size, n_long, 1)
+        fresh += [backend.run(long), backend.run(probe(generator, batch_size, min(n_prompt_tokens, 32), _LONG_ANSWER))]
+        repeated.append(backend.run(long))
+    if any(completion.outcome == "failed" for batch in fresh + repeated for completion in batch.completions):
+        return None
+    (prompt, answer), *_ = np.linalg.lstsq([_counts(batch) for batch in fresh], [batch.seconds for batch in fresh])
+    if prompt <= 0 or answer <= 0:
+        return None
+    n_prompt, n_generated = np.sum([_counts(batch) for batch in repeated], axis=0)
+    cached = (sum(batch.seconds for batch in repeated) - answer * n_generated) / n_prompt
+    return {
+        "prompt_token": float(prompt),
+        "cached_prompt_token": float(np.clip(cached, 0, prompt)),
+        "answer_token": float(answer),
+        "head_row": backend.head_row_seconds(batch_size),
+    }
+
+
+def _counts(batch: Batch) -> tuple[int, int]:
+    return sum(c.n_prompt_tokens for c in batch.completions), sum(c.n_generated_tokens for c in batch.completions)

@@ -1,0 +1,58 @@
+"""One run of `vocabx bench`, as a table."""
+
+from __future__ import annotations
+
+from vocabx_hf.publish.table import Table
+from vocabx_hf.report import Section
+
+_SPREADS = {
+    "seconds_per_request": "Machine seconds a request",
+    "latency_seconds": "Seconds to the whole answer",
+    "first_token_seconds": "Seconds to the first token",
+    "requests_per_second": "Requests a second",
+    "cost_per_1000_requests": "Cost per 1,000 requests",
+}
+_COUNTS = {"tokens_in": "Tokens in", "tokens_cached": "Of those, cached", "tokens_out": "Tokens out"}
+
+
+def serving_title(run: Section) -> str:
+    caching = {True: ", prefix caching on", False: ", prefix caching off", None: ""}[run["prefix_caching"]]
+    return f"{run['backend']}, batch size {run['batch_size']}{caching}{', with speculation' * run['speculation']}"
+
+
+def serving_table(run: Section) -> Table:
+    models = run["control"], run["adapted"]
+    rows = [[label, *(_spread(model[name], ".3g") for model in models)] for name, label in _SPREADS.items()]
+    rows += [[label, *(f"{model[name]:,}" for model in models)] for name, label in _COUNTS.items()]
+    rows.append(["Peak memory, GB", *(str(model["engine"].get("peak_memory_gb", "")) for model in models)])
+    for name, label in (("exact_match", "Exact match"), ("valid_json", "Valid JSON")):
+        shares = [model["quality"][name] for model in models]
+        rows.append([label, *("" if share is None else f"{share:.1%}" for share in shares)])
+    for name in ("truncated", "empty", "failed"):
+        rows.append([f"{name.capitalize()} answers", *(f"{model['outcomes'][name]:,}" for model in models)])
+    rows = [row for row in rows if any(row[1:])]
+    return Table(f"Serving: {serving_title(run)}", _caption(run), ["Measure", "Control", "Adapted"], rows)
+
+
+def _caption(run: Section) -> str:
+    engine = run["adapted"]["engine"]
+    where = f" ({engine['device']}, {engine['dtype']}, version {engine['version']})" if engine else ""
+    sentences = [f"Measured on {run['data']}{where}; ranges are over repeats."]
+    if not run["finished"]:
+        sentences.append("The run was cut short.")
+    if run["time_saved"]:
+        sentences.append(f"Time saved: {_spread(run['time_saved'], '.1%')}.")
+    else:
+        sentences.append("No saving is claimed: in no batch did both models complete every answer.")
+    if run["price_per_hour"]:
+        sentences.append(f"Costs are at {run['price_per_hour']:g} an hour.")
+    if run["prices"]:
+        sentences.append(
+            f"An answer token costs {run['prices']['assistant']:.1f} prompt tokens here, at which the estimated "
+            f"saving is {run['estimated_time_saved']:.1%}."
+        )
+    return " ".join(sentences)
+
+
+def _spread(spread: Section | None, form: str) -> str:
+    return f"{spread['median']:{form}} ({spread['min']:{form}} to {spread['max']:{form}})" if spread else ""
