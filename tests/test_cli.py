@@ -127,3 +127,11 @@ def test_without_torch_build_works_and_adapt_names_the_extra(job, tmp_path):
     assert run("build", *job, "-o", tmp_path / "built").returncode == 0
     refused = run("adapt", *job, "-o", tmp_path / "adapted")
     assert (refused.returncode, "vocabx-hf[train]" in refused.stderr) == (2, True)
+
+
+def test_a_failure_after_training_keeps_the_trained_model(vocabx, job, tmp_path, monkeypatch):
+    monkeypatch.setattr("vocabx_hf.training.adapt.measure_quality", lambda *_: 1 / 0)
+    code, _, err = vocabx("adapt", *job, "--eval-data", job[-1], "-o", tmp_path / "out")
+    (kept,) = tmp_path.iterdir()
+    assert (code, str(kept) in err) == (2, True)
+    require_sound(kept)

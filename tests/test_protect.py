@@ -97,3 +97,23 @@ def test_a_copied_value_keeps_the_bases_tokens_however_common_its_phrases():
     rows = [toys.chat(f"Play {title}", json.dumps({"title": title})) for title in titles]
     new = VocabXTokenizerTrainer(base).train_from_iterator(rows)
     assert new.tokenize(json.dumps({"title": titles[0]}))[1:-1] == base.tokenize(titles[0])
+
+
+@pytest.mark.parametrize("protect", [None, {"queue": "decision"}])
+def test_chats_that_a_script_has_turned_into_plain_text_are_protected_too(protect):
+    base = toys.tokenizer()
+    for texts in (
+        toys.texts(toys.tickets()),
+        [base.apply_chat_template(r["messages"], tokenize=False) for r in toys.tickets()],
+    ):
+        trainer = VocabXTokenizerTrainer(base, protect=protect)
+        new = trainer.train_from_iterator(texts)
+        kinds = {found["key"]: found["kind"] for found in trainer.report.protected["keys"]}
+        assert kinds == {"queue": "decision", "priority": "decision", "customer": "copy", "note": "free"}
+        assert "BillingDispute" in pieces(new, '{"queue": "BillingDispute", "priority": 40}')
+
+
+def test_the_odd_key_in_prose_is_not_protected():
+    trainer = VocabXTokenizerTrainer(toys.tokenizer())
+    trainer.train_from_iterator(toys.prose() + toys.texts(toys.tickets(30)))
+    assert trainer.report.protected["keys"] == []

@@ -1,4 +1,4 @@
-"""Write an output folder whole or not at all."""
+"""The files of an output folder, and writing it whole or not at all."""
 
 from __future__ import annotations
 
@@ -9,16 +9,19 @@ from contextlib import contextmanager
 from fnmatch import fnmatch
 from pathlib import Path
 
-from vocabx_hf.errors import VocabXError
-from vocabx_hf.report import PRICES_FILE, REPORT_FILE, TOKENS_FILE
+from vocabx_hf.errors import VocabXError, first_line
 
+REPORT_FILE = "vocabx_report.json"
+TOKENS_FILE = "vocabx_tokens.tsv"
+PRICES_FILE = "vocabx_prices.json"
+PAGE_FILE = "vocabx_report.html"
 WEIGHT_FILES = ("model.safetensors", "model-*.safetensors", "model.safetensors.index.json")
 ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
 MODEL_FILES = (
     *WEIGHT_FILES, *ADAPTER_FILES, "config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json",
     "special_tokens_map.json", "chat_template.jinja", "additional_chat_templates", "tokenization_vocabx.py",
     "preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json", REPORT_FILE,
-    "vocabx_report.html", TOKENS_FILE, PRICES_FILE, "vocabx_sources.svg", "vocabx_curve.svg", "README.md",
+    PAGE_FILE, TOKENS_FILE, PRICES_FILE, "vocabx_sources.svg", "vocabx_curve.svg", "README.md",
 )  # fmt: skip
 
 
@@ -29,6 +32,16 @@ def is_model_file(path: Path) -> bool:
 
 def has_weights(folder: Path) -> bool:
     return any(any(folder.glob(pattern)) for pattern in WEIGHT_FILES)
+
+
+def write_whole(path: Path, text: str) -> None:
+    """A full disk or a kill leaves the file as it was."""
+    draft = path.with_name(f".{path.name}.part")
+    try:
+        draft.write_bytes(text.encode())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def check_not_base(output: Path, base: str) -> None:
@@ -47,8 +60,8 @@ def staged(output: Path, overwrite: bool = False) -> Iterator[Path]:
         raise VocabXError(f"{output} is a file. Name a folder for the output.")
     if output.exists() and any(output.iterdir()) and not (overwrite or (output / REPORT_FILE).exists()):
         raise VocabXError(f"{output} holds files that vocabx did not write. Choose another folder, or --overwrite.")
-    if Path.cwd().is_relative_to(output):
-        raise VocabXError(f"{output} holds the working directory, so it cannot be replaced. Name a folder in it.")
+    if Path.cwd().is_relative_to(output) or output.is_mount():
+        raise VocabXError(f"{output} is a mount or holds the working directory, so it stays. Name a folder in it.")
     nearest = next(parent for parent in output.parents if parent.exists())
     scratch = Path(tempfile.mkdtemp(prefix=f".{output.name}.", dir=nearest))
     new, old = scratch / "new", scratch / "old"
@@ -61,6 +74,11 @@ def staged(output: Path, overwrite: bool = False) -> Iterator[Path]:
         if output.exists():
             output.rename(old)
         new.rename(output)
+    except Exception as error:
+        if has_weights(new) and not isinstance(error, OSError):  # Hours of training may be in there.
+            kept = new.rename(tempfile.mkdtemp(prefix=f"{output.name}.unfinished.", dir=nearest))
+            raise VocabXError(f"{first_line(error)}. The model as it was saved is in {kept}.") from error
+        raise
     finally:
         if old.exists() and not output.exists():
             old.rename(output)

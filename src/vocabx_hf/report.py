@@ -8,11 +8,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from vocabx_hf.errors import VocabXError, first_line
+from vocabx_hf.folders import PRICES_FILE, REPORT_FILE, TOKENS_FILE, write_whole
 
 FORMAT_VERSION = 1
-REPORT_FILE = "vocabx_report.json"
-TOKENS_FILE = "vocabx_tokens.tsv"
-PRICES_FILE = "vocabx_prices.json"
 
 Section = dict[str, Any]
 
@@ -72,13 +70,13 @@ class Report:
 
     def save(self, folder: Path) -> None:
         text = json.dumps(self.to_dict(), indent=2, ensure_ascii=False)
-        (folder / REPORT_FILE).write_text(text + "\n", encoding="utf-8")
+        write_whole(folder / REPORT_FILE, text + "\n")
         for run in [run for run in self.serving if run["prices"]][-1:]:
-            (folder / PRICES_FILE).write_text(json.dumps(run["prices"], indent=2) + "\n", encoding="utf-8")
+            write_whole(folder / PRICES_FILE, json.dumps(run["prices"], indent=2) + "\n")
         lines = ["token\tkind\tuses (measured on the training rows)\tgain (estimated)"]
         for token in self.new_tokens:
             lines.append(f"{visible(token.text)}\t{token.kind}\t{token.uses}\t{token.gain:.1f}")
-        (folder / TOKENS_FILE).write_text("\n".join(lines) + "\n", encoding="utf-8")
+        write_whole(folder / TOKENS_FILE, "\n".join(lines) + "\n")
 
     @classmethod
     def load(cls, path: Path, tokens_path: Path | None = None) -> Report:

@@ -16,7 +16,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (demo.demo, analyze.analyze, bench, build.build, adapt.adapt, bench.bench, verify.verify, push.push):
+for command in (demo.demo, analyze.analyze, build.build, adapt.adapt, bench.bench, verify.verify, push.push):
     app.command()(command)
 
 

@@ -25,5 +25,9 @@ class Document:
     def answers(self) -> list[tuple[int, int]]:
         return [(start, end) for field, start, end in self.spans() if field == "assistant"]
 
+    @property
+    def is_plain(self) -> bool:
+        return self.parts[0][0] == "text"
+
     def map(self, change: Callable[[str], str]) -> Document:
         return Document(tuple((field, change(text)) for field, text in self.parts))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import regex
@@ -20,8 +20,10 @@ _MAX_KEYS = 256
 _MIN_USES = 4
 _FEW_VALUES = 12
 _SHORT_VALUE = 40
-# Prose holds the odd tag or colon; a format holds it in at least this share of the answers.
+# Prose holds the odd tag or colon; a format holds it in at least this share of the rows.
 _MIN_SHARE: dict[Form, float] = {"tag": 0.02, "line": 0.05, "bare": 0.5}
+_MIN_PLAIN_SHARE = 0.5
+_PLAIN_CONTEXT = 4_000
 
 
 @dataclass(frozen=True)
@@ -68,23 +70,28 @@ class _Evidence:
 
 
 def answer_values(document: Document, added: regex.Pattern[str]) -> Iterator[tuple[int, Value]]:
-    """Each value in the answers, outside thinking blocks, with the offset that its `start` counts from."""
+    """Each value in the answers, outside thinking blocks, with the offset that its `start` counts from.
+
+    A plain text may be a request and its answer run together, as by a `formatting_func`, so all of it is scanned.
+    """
     text = document.text
-    for start, end in document.answers():
+    for start, end in [(0, len(text))] if document.is_plain else document.answers():
         if (thought := text.rfind("</think>", start, end)) >= 0:
             start = thought + len("</think>")
         for edge, resume in [*(match.span() for match in added.finditer(text, start, end)), (end, end)]:
             for value in scan(text[start:edge]):
-                yield start, value
+                if not (document.is_plain and value.form == "bare"):
+                    yield start, value
             start = resume
 
 
-def find_protections(documents: Iterable[Document], added: regex.Pattern[str], options: Options) -> list[Finding]:
+def find_protections(documents: Sequence[Document], added: regex.Pattern[str], options: Options) -> list[Finding]:
     """What each key holds, most used first. `added` matches the tokenizer's added tokens."""
     named = options.named_protections
     if not (options.finds_protections or named):
         return []
-    evidence, n_answers = _gather(documents, added)
+    evidence = _gather(documents, added)
+    all_plain = all(document.is_plain for document in documents)
     if missing := [key for key, kind in named.items() if key not in evidence and kind != "none"]:
         known = ", ".join(map(repr, list(evidence)[:20])) or "none"
         raise VocabXError(
@@ -94,10 +101,12 @@ def find_protections(documents: Iterable[Document], added: regex.Pattern[str], o
     findings = []
     for rank, (key, found) in enumerate(sorted(evidence.items(), key=lambda item: -item[1].seen.total())):
         n_uses = found.seen.total()
-        share = min(_MIN_SHARE.get(form, 0) for form, _, _ in found.seen)
+        share = _MIN_PLAIN_SHARE if all_plain else min(_MIN_SHARE.get(form, 0) for form, _, _ in found.seen)
+        n_rows = sum(n for (place, _), n in found.by_place.items() if place == 0)
+        is_format = rank < _MAX_KEYS and n_uses >= _MIN_USES and n_rows >= share * len(documents)
         if key in named:
             kind, reason = named[key].replace("none", "free"), "named in `protect`"
-        elif options.finds_protections and rank < _MAX_KEYS and n_uses >= max(_MIN_USES, share * n_answers):
+        elif options.finds_protections and is_format:
             kind, reason = _judge(found, bare=key == BARE_KEY)
         else:
             continue
@@ -108,24 +117,21 @@ def find_protections(documents: Iterable[Document], added: regex.Pattern[str], o
     return findings
 
 
-def _gather(documents: Iterable[Document], added: regex.Pattern[str]) -> tuple[dict[str, _Evidence], int]:
+def _gather(documents: Iterable[Document], added: regex.Pattern[str]) -> dict[str, _Evidence]:
     evidence: dict[str, _Evidence] = defaultdict(_Evidence)
-    n_answers = 0
     for document in documents:
-        if not (answers := document.answers()):
-            continue
-        n_answers += len(answers)
-        first_user = next((start for name, start, _ in document.spans() if name == "user"), 0)
         text = document.text
-        instructions = text[:first_user]
-        request = "".join(
-            text[start:end] for name, start, end in document.spans() if name != "assistant" and start >= first_user
-        ).casefold()
+        first_user = next((start for name, start, _ in document.spans() if name == "user"), 0)
+        asked = (text[a:b] for name, a, b in document.spans() if name in ("user", "tool") and a >= first_user)
+        instructions, request = text[:first_user], "".join(asked).casefold()
         places: Counter[str] = Counter()
-        for _, value in answer_values(document, added):
+        for origin, value in answer_values(document, added):
+            if document.is_plain:
+                at = origin + value.start
+                request = text[max(at - _PLAIN_CONTEXT, 0) : at].casefold()
             evidence[value.key].add(value, places[value.key], request, instructions)
             places[value.key] += 1
-    return evidence, n_answers
+    return evidence
 
 
 def _judge(found: _Evidence, bare: bool) -> tuple[str, str]:

@@ -70,7 +70,7 @@ def bits_per_byte(model: Any, tokenizer: Any, documents: Sequence[Document], max
     for document in documents:
         text = document.text
         pairs += [(text[:start], text[start:end]) for start, end in document.answers()]
-        if document.parts[0][0] == "text":
+        if document.is_plain:
             pairs += [("", text[at : at + max_characters]) for at in range(0, len(text), max_characters)]
     nats = 0.0
     for prompt, scored in track(pairs, "Scoring", len(pairs)):

@@ -10,6 +10,7 @@ from typing import cast
 from huggingface_hub import EvalResult, ModelCard, ModelCardData
 
 from vocabx_hf.errors import VocabXError, first_line
+from vocabx_hf.folders import write_whole
 from vocabx_hf.report import Report
 
 _START, _END = "<!-- vocabx: this part is rewritten at each save -->", "<!-- vocabx: end -->"
@@ -46,7 +47,7 @@ def write_card(path: Path, body: str, report: Report, has_model: bool, tags: Ite
     if results := results + _results(report):
         data.eval_results = results
         data.model_name = card_data.model_name or f"{report.base['name'].rpartition('/')[2]}-vocabx"
-    ModelCard(f"---\n{data.to_yaml()}\n---\n\n{text}\n").save(path)
+    write_whole(path, str(ModelCard(f"---\n{data.to_yaml()}\n---\n\n{text}\n")))
 
 
 def _results(report: Report) -> list[EvalResult]:

@@ -12,10 +12,9 @@ from huggingface_hub import HfApi, get_token
 from huggingface_hub.utils import HFValidationError, validate_repo_id
 
 from vocabx_hf.errors import VocabXError, first_line
-from vocabx_hf.folders import ADAPTER_FILES, MODEL_FILES, WEIGHT_FILES
+from vocabx_hf.folders import ADAPTER_FILES, MODEL_FILES, REPORT_FILE, WEIGHT_FILES
 from vocabx_hf.publish.rendering import write_report
 from vocabx_hf.publish.verify import require_sound
-from vocabx_hf.report import REPORT_FILE
 from vocabx_hf.vocabulary.adapted import STALE_FILES
 from vocabx_hf.vocabulary.origin import stored_report
 

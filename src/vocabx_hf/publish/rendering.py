@@ -9,12 +9,11 @@ from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from vocabx_hf.folders import PAGE_FILE, write_whole
 from vocabx_hf.publish import outline, plots
 from vocabx_hf.publish.card import write_card
 from vocabx_hf.publish.table import Quoted
 from vocabx_hf.report import Report, printable
-
-PAGE_FILE = "vocabx_report.html"
 
 
 def write_report(report: Report, folder: Path, tags: Iterable[str] = ()) -> None:
@@ -33,8 +32,8 @@ def write_report(report: Report, folder: Path, tags: Iterable[str] = ()) -> None
     }
     report.save(folder)
     for name, svg in drawn.items():
-        (folder / f"vocabx_{name}.svg").write_text(svg, encoding="utf-8")
-    (folder / PAGE_FILE).write_text(_render("page.html.jinja", context), encoding="utf-8")
+        write_whole(folder / f"vocabx_{name}.svg", svg)
+    write_whole(folder / PAGE_FILE, _render("page.html.jinja", context))
     write_card(folder / "README.md", _render("card.md.jinja", context), report, has_model, tags)
 
 

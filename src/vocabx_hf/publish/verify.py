@@ -13,8 +13,8 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from vocabx_hf.errors import VocabXError, first_line
-from vocabx_hf.folders import has_weights
-from vocabx_hf.report import FORMAT_VERSION, REPORT_FILE, Report
+from vocabx_hf.folders import REPORT_FILE, has_weights
+from vocabx_hf.report import FORMAT_VERSION, Report
 from vocabx_hf.vocabulary import checks
 from vocabx_hf.vocabulary.adapted import MANIFEST_KEY, manifest_of
 from vocabx_hf.vocabulary.origin import config_ids, load_tokenizer, side_config

@@ -201,7 +201,8 @@ def _marks(
         text = document.text if copied_keys else ""
         for origin, value in answer_values(document, base.added_pattern) if copied_keys else ():
             if value.key in copied_keys and value.text:
-                for mark, at in ((COPIED, origin + value.start), (SOURCE, text.rfind(value.text, 0, origin))):
+                source = text.rfind(value.text, 0, origin or value.start)
+                for mark, at in ((COPIED, origin + value.start), (SOURCE, source)):
                     if at >= 0:
                         spans[mark].append((row + at, row + at + len(value.text)))
 

@@ -15,7 +15,8 @@ from tokenizers import Tokenizer
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from vocabx_hf.errors import VocabXError, first_line
-from vocabx_hf.report import REPORT_FILE, TOKENS_FILE, Report
+from vocabx_hf.folders import REPORT_FILE, TOKENS_FILE
+from vocabx_hf.report import Report
 
 _ONE_ID = re.compile(r"(?:^|_)token_(?:id|index)$")
 _LISTS_OF_IDS = ("suppress_tokens", "begin_suppress_tokens")
