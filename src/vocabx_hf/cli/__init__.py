@@ -1,5 +1,6 @@
 """The `vocabx` command. Each command imports what it needs when it runs, so that `--help` is quick."""
 
+import io
 import os
 import sys
 import warnings
@@ -26,6 +27,8 @@ def main() -> None:
     warnings.simplefilter("ignore", FutureWarning)  # These are for us, and the command's users cannot act on them.
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Not every terminal has arrows, or the users' alphabet.
+        sys.stdout.reconfigure(errors="replace")
     try:
         app()
     except (VocabXError, OSError) as error:
