@@ -53,6 +53,6 @@ $(READY): pyproject.toml
 $(OLDEST): $(READY)
 	rm -rf $@ $@.part
 	$(BIN)/pip install --quiet --no-deps --target $@.part \
-		trl==1.0.0 transformers==4.57.6 peft==0.18.0 tokenizers==0.22.2 datasets==4.7.0 'huggingface-hub==0.36.*' \
-		requests urllib3 charset-normalizer httpx httpcore
+		trl==1.0.0 transformers==4.57.6 peft==0.18.0 tokenizers==0.22.2 datasets==4.7.0 'huggingface-hub==0.36.*'
+	$(BIN)/pip install --quiet --target $@.part requests httpx
 	mv $@.part $@
