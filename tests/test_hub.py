@@ -131,7 +131,7 @@ def test_a_lasting_fault_gives_one_message_with_the_command_that_finishes(fault,
     else:
         hub.faults = [fault] * 20
     code, _, err = vocabx("push", folder, "me/model")
-    assert (code, err.count("Error: "), "Traceback" in err) == (2, 1, False)
+    assert (code, f"\n{err}".count("\nError: "), "Traceback" in err) == (2, 1, False)
     assert message in err
     assert err.endswith(f"vocabx push '{folder}' me/model\n")
     assert {path.name: path.read_bytes() for path in folder.iterdir()} == before

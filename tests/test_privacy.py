@@ -49,3 +49,8 @@ def test_no_row_is_quoted_unless_asked(tmp_path):
         written = shown + "".join(path.read_text() for path in tmp_path.iterdir())
         quoted = [row for row in rows if json.loads(row["messages"][-1]["content"])["customer"] in written]
         assert quoted == (rows[:1] if example else [])
+
+
+def test_an_address_is_found_after_a_long_clause_without_spaces():
+    text = "请" * 200 + "jo@example.org"
+    assert [end for _, end in private_spans(text, "max")] == [len(text)]

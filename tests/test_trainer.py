@@ -201,3 +201,16 @@ def test_a_mistake_gets_an_error_that_names_it(rows, keywords, message):
 def test_importing_the_package_and_its_command_loads_nothing_heavy():
     code = "import sys, vocabx_hf.cli; print({'torch', 'transformers', 'numba'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+def test_only_the_ratios_of_prices_matter():
+    small, large = (Prices(unit, unit, unit, 8 * unit) for unit in (2**-10, 2**10))
+    vocabularies = [train(toys.tickets(), prices=prices, vocab_size=512)[0].get_vocab() for prices in (small, large)]
+    assert vocabularies[0] == vocabularies[1]
+
+
+@pytest.mark.parametrize("text", ["jo@example.org", "<|im_end|>"])
+def test_data_with_nothing_to_learn_from_gives_a_working_tokenizer_and_a_warning(text):
+    new, report = train([text])
+    assert new.decode(new.encode("Hello")) == "Hello"
+    assert any("saves under 1%" in warning for warning in report.warnings)

@@ -5,6 +5,8 @@ import pytest
 import toys
 from safetensors.torch import load_file, save_file
 
+from vocabx_hf import VocabXTokenizerTrainer
+
 
 @pytest.fixture
 def folder(adapted_folder, tmp_path):
@@ -91,3 +93,10 @@ def test_a_folder_that_cannot_be_checked_gets_one_message(damage, vocabx, folder
     damage(folder)
     code, out, err = vocabx("verify", folder)
     assert (code, out, err.count("\n")) == (2, "", 1)
+
+
+def test_a_control_is_not_failed_for_the_bytes_that_its_base_lacks(vocabx, tmp_path):
+    trainer = VocabXTokenizerTrainer(toys.tokenizer("smol"), method="none")
+    trainer.train_from_iterator(toys.tickets(9)).save_pretrained(tmp_path)
+    code, out, _ = vocabx("verify", tmp_path)
+    assert (code, out[:8]) == (0, "n/a   1.")

@@ -5,7 +5,7 @@ Names, street addresses and other private prose are not found: docs/publishing.m
 
 import regex
 
-_EMAIL = r"(?<![\w.+%-])[\w.+%'-]{1,64}+@[\w-]{1,63}+(?:\.[\w-]{1,63}+)++"
+_EMAIL = r"(?<![\w.+%'-])[\w.+%'-]++@[\w-]{1,63}+(?:\.[\w-]{1,63}+)++"
 _KNOWN_CREDENTIAL = (
     r"(?<![A-Za-z0-9])(?:"
     r"(?:sk|pk|rk)[-_][\w-]{16,}+|(?:hf|gh[pousr]|npm|gsk|whsec)_[A-Za-z0-9]{16,}+"

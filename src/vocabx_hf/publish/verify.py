@@ -41,7 +41,8 @@ def verify_folder(folder: Path) -> list[Outcome]:
     tokenizer = load_tokenizer(folder, trust_remote_code=False)
     from_file = load_tokenizer(folder / "tokenizer.json").backend_tokenizer
     invariants: list[tuple[str, Any, Callable[[Any], Iterator[str]]]] = [
-        ("Decoding undoes encoding", True, checks.round_trip),
+        # A control keeps its base's tokenizer, which may lack some bytes.
+        ("Decoding undoes encoding", manifest.get("method") != "none", checks.round_trip),
         ("Untouched text gets the base's tokens", manifest.get("base_tokens"), checks.base_tokens),
         ("A prompt's ids are a prefix of its chat's", manifest.get("prefixes"), checks.prompt_prefix),
         (
@@ -58,7 +59,7 @@ def verify_folder(folder: Path) -> list[Outcome]:
         ("The files are as they were built", True, partial(_as_built, folder=folder, from_file=from_file)),
     ]
     return [
-        Outcome(number, name, bool(applies), _faults(check, tokenizer))
+        Outcome(number, name, bool(applies), _faults(check, tokenizer) if applies else [])
         for number, (name, applies, check) in enumerate(invariants, 1)
     ]
 

@@ -64,7 +64,7 @@ class Ancestry:
         """The priced uses of each token, counting those on the way to a larger one, and in how many documents."""
         return token_usage(segmentation, pieces, self.parents, self.longest_first)
 
-    def values(self, weight: Array, n_documents: Array, n_documents_at_start: Array) -> Array:
+    def values(self, weight: Array, n_documents: Array, n_documents_at_start: Array, least_price: float) -> Array:
         """What each token is expected to save on unseen text: one token each time that its merge applies."""
         values = weight * np.maximum(n_documents - 0.5, 0) / np.maximum(n_documents, 1)
         # Good-Turing: unseen tokens will be used about as much as those of a single document were. Earlier
@@ -73,7 +73,7 @@ class Ancestry:
         rare = self.usable & (n_documents <= 1)
         values += prior * max(weight[rare].sum(), 1e-6) / max(prior[rare].sum(), 1e-6)
         # A word that macros cover wherever it was seen will still turn up in new company.
-        values += 0.3 * np.log1p(n_documents_at_start)
+        values += 0.3 * least_price * np.log1p(n_documents_at_start)
         values[~self.usable] = -1
         values[self.required] = np.inf
         return self.raise_parents(values)

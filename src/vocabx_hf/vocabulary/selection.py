@@ -80,8 +80,7 @@ def aligned(n_rows: int, n_needed: int) -> int:
 class Selector:
     def __init__(self, lattice: Lattice, base: Base, ancestry: Ancestry, decisions: set[str], budget: Budget) -> None:
         self.lattice, self.base, self.ancestry, self.budget = lattice, base, ancestry, budget
-        # Nothing that saves less than half a token is worth teaching, however many rows are free.
-        self._least_gain = 0.5 * float(lattice.price.min(where=lattice.price > 0, initial=lattice.price.max(initial=1)))
+        self._least_price = float(lattice.price.min(where=lattice.price > 0, initial=lattice.price.max(initial=1)))
         self.traits = traits_of(base)
         spelt = [base.spell(piece) for piece in lattice.pieces]
         self.pieces = Strings(base, spelt)
@@ -147,7 +146,9 @@ class Selector:
         return np.where(self.eligible & (state.n_documents >= self.budget.min_documents) & (state.saving > 0), gains, 0)
 
     def _base_values(self, usage: Usage) -> Array:
-        return self.ancestry.values(*self.ancestry.usage(self.unpruned, usage), self.n_documents_at_start)
+        return self.ancestry.values(
+            *self.ancestry.usage(self.unpruned, usage), self.n_documents_at_start, self._least_price
+        )
 
     @property
     def _n_rows(self) -> int:
@@ -155,7 +156,8 @@ class Selector:
 
     def _rent(self, gains: Array) -> float:
         """The least that a new token must gain to hold a row."""
-        return max(self._row_value(gains), self._least_gain)
+        # Nothing that saves less than half a token is worth teaching, however many rows are free.
+        return max(self._row_value(gains), self._least_price / 2)
 
     def _row_value(self, gains: Array) -> float:
         """The value of the weakest token under the ceiling, or what a row of the head costs if that is more."""
