@@ -41,7 +41,7 @@ def tables():
         caching = {True: "on", False: "off", None: ""}[run["prefix_caching"]]
         return f"| {run['backend']} | {caching} | {run['batch_size']} |"
 
-    yield "| Back end | Prefix caching | Batch | Control | Control, speculating | Ours | Ours, speculating | Time saved |"
+    yield "| Back end | Caching | Batch | Control | Control, speculating | Ours | Ours, speculating | Time saved |"
     yield "| --- | --- | ---: | ---: | ---: | ---: | ---: | ---: |"
     for run in plain:
         rival = by_setting.get((run["backend"], run["prefix_caching"], run["batch_size"], True))
@@ -53,7 +53,7 @@ def tables():
         saved = "{median:.1%} ({min:.1%} to {max:.1%})".format(**run["time_saved"])
         yield f"{setting(run)} {' | '.join(cells)} | {saved} |"
 
-    yield "\n| Back end | Prefix caching | Batch | Answer token | Cached token | 1,000 rows of head | Estimated saving |"
+    yield "\n| Back end | Caching | Batch | Answer token | Cached token | 1,000 rows of head | Estimated saving |"
     yield "| --- | --- | ---: | ---: | ---: | ---: | ---: |"
     for run in filter(lambda run: run["prices"], plain):
         prices, cached = run["prices"], run["seconds_per"]["cached_prompt_token"] / run["seconds_per"]["prompt_token"]

@@ -177,4 +177,4 @@ def _estimated_saving(report: Report, prices: Prices) -> float:
 def _spread(values: list[float]) -> Section | None:
     if not values:
         return None
-    return {name: float(f"{pick(values):.4g}") for name, pick in (("median", median), ("min", min), ("max", max))}  # type: ignore[operator]
+    return {name: float(f"{pick(values):.4g}") for name, pick in (("median", median), ("min", min), ("max", max))}

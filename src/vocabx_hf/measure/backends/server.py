@@ -82,7 +82,8 @@ class ServerBackend:
         else:
             body |= {"prompt": request.prompt} | ({"add_special_tokens": False} if request.chat else {})
         start, first = time.perf_counter(), 0.0
-        text, finish, usage = "", None, {}
+        text, finish = "", None
+        usage: dict[str, Any] = {}
         for event in self._events("chat/completions" if request.messages else "completions", body):
             if event.get("model", self._model) != self._model:
                 raise self._error(f"answered with the model {event['model']!r}, not {self._model!r}. Check its routing")
