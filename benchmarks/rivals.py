@@ -19,7 +19,6 @@ SETTINGS = {
     "vllm-cached-speculation": [*BOTH_SIZES, "--speculate"],
     "vllm-uncached": [*BOTH_SIZES, "--no-prefix-caching"],
     "vllm-uncached-speculation": [*BOTH_SIZES, "--no-prefix-caching", "--speculate"],
-    "transformers-speculation": ["--speculate"],
 }
 
 
@@ -28,7 +27,7 @@ def measure(control, adapted, data, backend):
     for name, flags in SETTINGS.items():
         if name.startswith(backend) and not (path := RESULTS / f"{name}.json").exists():
             command = [Path(sys.executable).with_name("vocabx"), "bench", "--base", control, "--adapted", adapted]
-            command += ["--data", data, "--backend", backend, "--requests", "6", "--repeats", "3", "--json", *flags]
+            command += ["--data", data, "--backend", backend, "--requests", "4", "--repeats", "3", "--json", *flags]
             path.write_bytes(subprocess.check_output(command))
 
 

@@ -10,8 +10,9 @@ import jsonschema
 import pytest
 import toys
 from test_report import SCHEMA
+from trainers import config, sft
 
-from vocabx_hf import Prices
+from vocabx_hf import Prices, VocabXCallback
 from vocabx_hf.measure.backends import Batch, Completion, Request, server
 from vocabx_hf.measure.bench import Bench, Case
 from vocabx_hf.report import Report
@@ -178,7 +179,7 @@ def test_the_fit_recovers_the_prices_in_a_form_that_prices_reads(adapted_folder)
 def test_answers_that_are_not_complete_are_never_savings(outcome, adapted_folder):
     result = summary(adapted_folder, Metered(50, ("complete", outcome)))
     assert (result["adapted"]["outcomes"][outcome], result["time_saved"]["max"]) == (4, 0)
-    assert result["adapted"]["quality"]["exact_match"] <= (1 if outcome == "empty" else 0.5)
+    assert result["adapted"]["seconds_per_request"]["min"] > result["control"]["seconds_per_request"]["max"]
 
 
 def test_on_transformers_untrained_models_are_timed_and_claim_no_saving(bench, base_folder, folder, vocabx, data_file):
@@ -200,3 +201,17 @@ def test_stored_prices_feed_the_next_build(vocabx, base_folder, data_file, folde
     flags = ["--prices", folder / "vocabx_prices.json", "--vocab-size", 1024, "--json"]
     cost = json.loads(vocabx("analyze", "--model", base_folder, "--data", data_file, *flags)[1])["cost"]
     assert (cost["prices"]["assistant"], cost["head_factor"]) == (12, pytest.approx(1 - 480 * 0.001 / 12))
+
+
+def test_each_batch_size_takes_new_rows_and_a_label_keeps_runs_apart(bench, served, folder):
+    bench(*on(served), "--batch-size", 1, "--batch-size", 2, "--repeats", 1)
+    assert len({text for _, text, _ in served.asked}) == 8
+    for label in ("speculating", "speculating", ""):
+        bench(*on(served), "--label", label)
+    assert [(run["batch_size"], run["label"]) for run in stored(folder)] == [(2, ""), (1, "speculating"), (1, "")]
+
+
+def test_training_further_clears_what_was_measured_on_the_old_weights(bench, served, folder, tmp_path):
+    bench(*on(served))
+    sft(str(folder), None, ROWS, config(tmp_path / "more"), callbacks=[VocabXCallback()]).train()
+    assert (len(stored(folder)), stored(tmp_path / "more")) == (1, [])

@@ -2,6 +2,7 @@ import json
 import shutil
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import pytest
 import toys
@@ -44,12 +45,13 @@ def test_analyze_shows_what_it_found_and_why(vocabx, job):
 
 @pytest.mark.parametrize("flags", [[], ["--lora-rank", 4], ["--method", "none"]])
 def test_adapt_trains_measures_and_keeps_standard_output_to_json(flags, vocabx, job, tmp_path):
-    held_out = toys.write_rows(tmp_path / "test.jsonl", toys.tickets(4, seed=1))
+    held_out = toys.write_rows(tmp_path / "test.jsonl", toys.tickets(4, seed=1) + toys.tickets(3))
     code, out, _ = vocabx("adapt", *job, "--eval-data", held_out, "-o", tmp_path / "out", "--json", *flags)
     report = json.loads(out)
     assert code == 0
     assert report == json.loads((tmp_path / "out" / "vocabx_report.json").read_text())
     assert report["quality"]["bits_per_byte"] > 0
+    assert report["quality"]["data"] == "4 evaluation rows"  # The other three were trained on.
     assert any("failed to stop" in warning for warning in report["warnings"])
 
 
@@ -129,9 +131,11 @@ def test_without_torch_build_works_and_adapt_names_the_extra(job, tmp_path):
     assert (refused.returncode, "vocabx-hf[train]" in refused.stderr) == (2, True)
 
 
-def test_a_failure_after_training_keeps_the_trained_model(vocabx, job, tmp_path, monkeypatch):
-    monkeypatch.setattr("vocabx_hf.training.adapt.measure_quality", lambda *_: 1 / 0)
-    code, _, err = vocabx("adapt", *job, "--eval-data", job[-1], "-o", tmp_path / "out")
-    (kept,) = tmp_path.iterdir()
+@pytest.mark.parametrize("error", [RuntimeError("Out of memory"), KeyboardInterrupt()])
+def test_a_failure_after_training_keeps_the_trained_model(error, vocabx, job, tmp_path, monkeypatch):
+    monkeypatch.setattr("vocabx_hf.training.adapt.measure_quality", Mock(side_effect=error))
+    held_out = toys.write_rows(tmp_path / "test.jsonl", toys.tickets(2, seed=1))
+    code, _, err = vocabx("adapt", *job, "--eval-data", held_out, "-o", tmp_path / "out")
+    (kept,) = tmp_path.glob("*out*")
     assert (code, str(kept) in err) == (2, True)
     require_sound(kept)

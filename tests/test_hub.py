@@ -162,3 +162,12 @@ def test_a_push_that_fails_after_training_loses_nothing(hub, vocabx, tmp_path):
         pushing_trainer(tmp_path / "out").train()
     hub.faults = []
     assert vocabx("push", tmp_path / "out", "me/called")[0] == 0
+
+
+def test_a_tokenizer_alone_is_not_pushed_over_a_model(hub, vocabx, folder):
+    vocabx("push", folder, "me/model")
+    for name in ("model.safetensors", "config.json", "generation_config.json"):
+        (folder / name).unlink()
+    assert "no weights" in vocabx("push", folder, "me/model")[2]
+    assert hub.repos["me/model"].n_commits == 1
+    assert vocabx("push", folder, "me/tokenizer")[0] == 0

@@ -54,3 +54,20 @@ def test_no_row_is_quoted_unless_asked(tmp_path):
 def test_an_address_is_found_after_a_long_clause_without_spaces():
     text = "请" * 200 + "jo@example.org"
     assert [end for _, end in private_spans(text, "max")] == [len(text)]
+
+
+@pytest.mark.parametrize(
+    ("preset", "before", "secret"),
+    [
+        *(("max", "Here:\\n", secret) for secret in ALWAYS),
+        ("max", "", r"info@m\u00fcller.example"),
+        ("max", "?to=", "jo%40example.org"),
+        ("safe", "SECRET_KEY=", "abcdefghijklmnop"),
+        ("safe", "aws_secret_access_key = ", "zQalrXUtnFEMI/KMDENG/bPxRfiCYMADEUPKEY"),
+        ("safe", "", "+1 (415) 555 - 0173"),
+        ("safe", "", "4111  1111  1111  1111"),
+    ],
+)
+def test_private_strings_are_found_whole_as_people_and_json_write_them(preset, before, secret):
+    text = f"See {before}{secret} now"
+    assert any(secret in text[start:end] for start, end in private_spans(text, preset))

@@ -98,3 +98,13 @@ def test_a_bad_row_is_reported_with_its_line_or_counted(line, message, tmp_path)
 def test_a_file_that_cannot_be_trusted_names_the_cause(name, content, message, tmp_path):
     with pytest.raises(VocabXError, match=message):
         read(tmp_path / name, content)
+
+
+def test_a_folder_of_splits_gives_only_the_one_asked_for(tmp_path):
+    (tmp_path / ".old").mkdir()
+    for name in ("train-1", "train-2", "test", ".old/train"):
+        (tmp_path / f"{name}.txt").write_text(name)
+    assert list(Source(str(tmp_path))) == [{"text": "train-1"}, {"text": "train-2"}]
+    assert list(Source(str(tmp_path), split="test")) == [{"text": "test"}]
+    with pytest.raises(VocabXError, match="no 'dev'"):
+        Source(str(tmp_path), split="dev")

@@ -74,11 +74,12 @@ def staged(output: Path, overwrite: bool = False) -> Iterator[Path]:
         if output.exists():
             output.rename(old)
         new.rename(output)
-    except Exception as error:
-        if has_weights(new) and not isinstance(error, OSError):  # Hours of training may be in there.
-            kept = new.rename(tempfile.mkdtemp(prefix=f"{output.name}.unfinished.", dir=nearest))
-            raise VocabXError(f"{first_line(error)}. The model as it was saved is in {kept}.") from error
-        raise
+    except BaseException as error:
+        if not (has_weights(new) and (new / PAGE_FILE).exists()):
+            raise
+        # The export was whole, and hours of training may be in it.
+        kept = new.rename(tempfile.mkdtemp(prefix=f"{output.name}.unfinished.", dir=nearest))
+        raise VocabXError(f"{first_line(error)}. The model as it was saved is in {kept}.") from error
     finally:
         if old.exists() and not output.exists():
             old.rename(output)

@@ -55,9 +55,15 @@ class Report:
         changes.append(f"rows {self.rows['before']:,} → {self.rows['after']:,}")
         return f"{' | '.join(changes)} | on {self.tokens['data']}"
 
+    def forget_measurements(self) -> None:
+        """Quality and serving were measured on weights that are about to change."""
+        stale = (self.quality or {}).get("warnings", ())
+        self.warnings = [warning for warning in self.warnings if warning not in stale]
+        self.quality, self.serving = None, []
+
     def add_serving(self, run: Section) -> None:
         """A run replaces those with its settings, except that one cut short does not replace a finished one."""
-        settings = ("backend", "batch_size", "speculation", "prefix_caching")
+        settings = ("backend", "batch_size", "speculation", "prefix_caching", "label")
         self.serving = [
             other
             for other in self.serving

@@ -2,7 +2,7 @@ import json
 import os
 import sys
 from contextlib import ExitStack, closing
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -35,6 +35,7 @@ def bench(
     base_url: Annotated[str | None, typer.Option(help="The control's server, if it is another.")] = None,
     served_name: Annotated[str | None, typer.Option(help="The adapted model's name on the server.")] = None,
     timeout: Annotated[float, typer.Option(min=0.01, help="Seconds to wait for a server's answer.")] = 300,
+    label: Annotated[str, typer.Option(help="Keeps this run apart from others with its settings.")] = "",
     split: Annotated[str, typer.Option(help="The split of a Hub or saved data set.")] = "test",
     as_json: AsJson = False,
 ) -> None:
@@ -46,7 +47,7 @@ def bench(
     from vocabx_hf.vocabulary.origin import load_tokenizer, stored_report
 
     sizes = batch_size or [1]
-    engine = _engine(backend, url or base_url, speculate, prefix_caching, max(sizes))
+    engine = replace(_engine(backend, url or base_url, speculate, prefix_caching, max(sizes)), label=label)
     report = stored_report(str(adapted)) if adapted.is_dir() else None
     if report is None:
         raise VocabXError(f"{adapted} holds no vocabx_report.json. Give --adapted a folder that vocabx wrote.")
@@ -58,7 +59,7 @@ def bench(
             ("control", base, base_url or url, "--base"),
             ("adapted", served_name or str(adapted), url or base_url, "--served-name"),
         ):
-            key = os.environ.get("VOCABX_API_KEY") or os.environ.get("OPENAI_API_KEY")
+            key = os.environ.get("VOCABX_API_KEY")
             made = ServerBackend(address, name, key, timeout, flag) if address else Worker(name, engine)
             backends[role] = stack.enter_context(closing(made))
         for size in sizes:
@@ -70,6 +71,9 @@ def bench(
                 if run.turns:
                     results.append({**run.summary(report, price_per_hour), **asdict(engine), "finished": finished})
                     _store(report, results[-1], adapted)
+            # The next size goes on to rows that no cache has seen.
+            n_used = len(run.turns) * size % len(cases)
+            cases = cases[n_used:] + cases[:n_used]
     _print(results, as_json)
 
 

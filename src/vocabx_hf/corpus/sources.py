@@ -16,6 +16,7 @@ from vocabx_hf.corpus.shapes import standardise, text_of
 from vocabx_hf.errors import VocabXError, first_line
 
 _SHAPES = ({"text"}, {"messages"}, {"conversations"}, {"prompt", "completion"}, {"instruction", "output"})
+_SPLIT_NAME = re.compile(r"(?<![a-z])(?:train|test|validation|valid|val|dev|eval)(?![a-z])")
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
@@ -36,10 +37,7 @@ class Source:
         if (path / "state.json").exists() or (path / "dataset_dict.json").exists():
             self._files = []
         elif path.is_dir():
-            inside = (file for file in path.rglob("*") if not file.name.startswith("."))
-            self._files = sorted(file for file in inside if file.is_file() and format_of(file) in FORMATS)
-            if not self._files:
-                raise VocabXError(f"{path} holds no data file. Their names end in: {', '.join(FORMATS)}.")
+            self._files = _files_in(path, self.split)
         else:
             matches = [self.name] if path.exists() else glob.glob(self.name, recursive=True)  # noqa: PTH207
             self._files = sorted(map(Path, matches))
@@ -100,6 +98,20 @@ class Source:
                 with suppress(ValueError):
                     row[name] = json.loads(row[name] or "null")
         return row
+
+
+def _files_in(folder: Path, split: str) -> list[Path]:
+    """A folder's data files. Where their names tell several splits apart, only those of `split`."""
+    names = sorted(file.relative_to(folder) for file in folder.rglob("*") if file.is_file())
+    names = [name for name in names if format_of(name) in FORMATS and "/." not in f"/{name.as_posix()}"]
+    if not names:
+        raise VocabXError(f"{folder} holds no data file. Their names end in: {', '.join(FORMATS)}.")
+    splits = {name: set(_SPLIT_NAME.findall(str(name).lower())) for name in names}
+    if len(found := set().union(*splits.values())) > 1:
+        names = [name for name in names if split in splits[name]]
+        if not names:
+            raise VocabXError(f"{folder} holds the splits {sorted(found)}, and no {split!r}. Name a split or a file.")
+    return [folder / name for name in names]
 
 
 def _folded(name: str) -> str:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import random
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
@@ -60,7 +59,7 @@ class Bench:
 
     def run(self, fit_prices: bool) -> None:
         for backend in self.backends.values():
-            backend.run(probe(random.Random(-self.batch_size - 1_000), self.batch_size, 32, 4))
+            backend.run(probe(self.batch_size, 32, 4))
         n_batches = -(-self.n_requests // self.batch_size)
         n_turns = n_batches * self.n_repeats
         for turn in track(range(n_turns), f"Timing at batch size {self.batch_size}", n_turns):
@@ -111,11 +110,11 @@ class Bench:
             Answer(reference, completion.text, [], completion.outcome in ("complete", "empty"))
             for reference, completion in zip(references, completions, strict=True)
         ]
-        # Time is charged to the answers that came: a failure is no request served.
+        # All the time is charged to the complete answers, so that a model is no cheaper for giving up.
         repeats = [
             (sum(turn[name].seconds for turn in turns), served)
             for turns in self._repeats()
-            if (served := [c for turn in turns for c in turn[name].completions if c.outcome != "failed"])
+            if (served := [c for turn in turns for c in turn[name].completions if c.outcome == "complete"])
         ]
         each = [seconds / len(served) for seconds, served in repeats]
         outcomes = Counter(completion.outcome for completion in completions)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import random
 from typing import Any
 
@@ -11,12 +12,12 @@ from vocabx_hf.measure.backends import Backend, Batch, Request
 
 _WORDS = ("time", "year", "people", "way", "day", "man", "thing", "woman", "life", "child", "world", "school")
 _LONG_ANSWER = 24
-_N_ROUNDS = 2
+_N_REQUESTS = 4
 
 
-def probe(generator: random.Random, batch_size: int, n_words: int, n_generated: int) -> list[Request]:
-    """Prompts that no cache has seen, with answers of a set length."""
-    prompts = (" ".join(generator.choices(_WORDS, k=n_words)) for _ in range(batch_size))
+def probe(batch_size: int, n_words: int, n_generated: int) -> list[Request]:
+    """Prompts that no cache has seen, in this run or an earlier one, with answers of a set length."""
+    prompts = (" ".join(random.SystemRandom().choices(_WORDS, k=n_words)) for _ in range(batch_size))
     return [Request(prompt, False, n_generated, forced=True) for prompt in prompts]
 
 
@@ -26,13 +27,12 @@ def fit_seconds(backend: Backend, batch_size: int, n_prompt_tokens: int) -> dict
     Time is taken as linear in prompt and answer tokens, over probes around the real prompts' length. A cached
     token's cost is what is left of a prompt's when it is sent a second time.
     """
-    generator = random.Random(batch_size)
     # Caches work in blocks of up to 128 tokens, so the long probe must fill one.
     n_long = min(max(n_prompt_tokens, 132), 1024)
     fresh, repeated = [], []
-    for _ in range(_N_ROUNDS):
-        long = probe(generator, batch_size, n_long, 1)
-        fresh += [backend.run(long), backend.run(probe(generator, batch_size, min(n_prompt_tokens, 32), _LONG_ANSWER))]
+    for _ in range(math.ceil(_N_REQUESTS / batch_size)):
+        long = probe(batch_size, n_long, 1)
+        fresh += [backend.run(long), backend.run(probe(batch_size, min(n_prompt_tokens, 32), _LONG_ANSWER))]
         repeated.append(backend.run(long))
     if any(completion.outcome == "failed" for batch in fresh + repeated for completion in batch.completions):
         return None

@@ -29,7 +29,8 @@ def measure_quality(model: Any, tokenizer: Any, rows: Sequence[Any], report: Rep
         keys = [found["key"] for found in report.protected["keys"] if found["kind"] == "decision"]
         new_texts = {token.text for token in report.new_tokens}
         report.quality |= score(answers, keys) | _token_use(answers, tokenizer, new_texts)
-        report.warnings += _warnings(report.quality)
+        report.quality["warnings"] = _warnings(report.quality)
+        report.warnings += report.quality["warnings"]
     return answers
 
 

@@ -12,7 +12,7 @@ from huggingface_hub import HfApi, get_token
 from huggingface_hub.utils import HFValidationError, validate_repo_id
 
 from vocabx_hf.errors import VocabXError, first_line
-from vocabx_hf.folders import ADAPTER_FILES, MODEL_FILES, REPORT_FILE, WEIGHT_FILES
+from vocabx_hf.folders import ADAPTER_FILES, MODEL_FILES, REPORT_FILE, WEIGHT_FILES, has_weights
 from vocabx_hf.publish.rendering import write_report
 from vocabx_hf.publish.verify import require_sound
 from vocabx_hf.vocabulary.adapted import STALE_FILES
@@ -64,6 +64,10 @@ def push_folder(
     api = HfApi(token=token)
     try:
         full_id = create_repo(repo_id, private, token)
+        if not has_weights(folder) and "config.json" in _retried(lambda: api.list_repo_files(full_id)):
+            raise VocabXError(
+                f"{full_id} holds a model that this folder, which has no weights, would break. Use another repo."
+            )
         if revision:
             _retried(lambda: api.create_branch(full_id, branch=revision, exist_ok=True))
         return _retried(

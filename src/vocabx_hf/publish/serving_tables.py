@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 from vocabx_hf.publish.table import Table
 from vocabx_hf.report import Section
 
@@ -17,7 +19,9 @@ _COUNTS = {"tokens_in": "Tokens in", "tokens_cached": "Of those, cached", "token
 
 def serving_title(run: Section) -> str:
     caching = {True: ", prefix caching on", False: ", prefix caching off", None: ""}[run["prefix_caching"]]
-    return f"{run['backend']}, batch size {run['batch_size']}{caching}{', with speculation' * run['speculation']}"
+    label = ", " + re.sub(r"[^\w ,.-]", " ", run["label"]) if run["label"] else ""
+    speculation = ", with speculation" * run["speculation"]
+    return f"{run['backend']}, batch size {run['batch_size']}{caching}{speculation}{label}"
 
 
 def serving_table(run: Section) -> Table:

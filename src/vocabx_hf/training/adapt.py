@@ -29,7 +29,7 @@ def adapt_model(
     recipe: Recipe,
     folder: Path,
 ) -> tuple[Report, list[Answer]]:
-    """`learn` returns the base tokenizer and the new one. Quality is measured on the folder, reloaded."""
+    """`learn` returns the base tokenizer and the new one. Quality is measured on the reloaded folder."""
     model = load_model(name, "float32" if recipe.epochs else "auto")
     base, tokenizer = learn()
     report, answers = tokenizer.vocabx_report, []
@@ -37,7 +37,8 @@ def adapt_model(
     if recipe.epochs:
         device = fine_tune(model, tokenizer, rows, recipe, folder).device
         del model
-        if eval_rows:
+        trained_on = set(map(str, rows))
+        if eval_rows := [row for row in eval_rows or () if str(row) not in trained_on]:
             answers = measure_quality(
                 load_model(str(folder), "auto").to(device), load_tokenizer(folder), eval_rows, report
             )

@@ -44,6 +44,8 @@ class Run:
                     f"The checkpoint {checkpoint} was made with another vocabulary, so its rows mean other tokens. "
                     "Resume with the data, options and vocabx version that made it, or start afresh."
                 )
+        if self._tokenizer.vocabx_report:
+            self._tokenizer.vocabx_report.forget_measurements()
         result = self._train(resume_from_checkpoint, *arguments, **keywords)
         self.save_model()
         self._trainer.accelerator.wait_for_everyone()

@@ -44,6 +44,7 @@ class Engine:
     speculation: bool = False
     prefix_caching: bool | None = None
     """None where it is not ours to set."""
+    label: str = ""
 
 
 class Backend(Protocol):
