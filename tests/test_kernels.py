@@ -8,31 +8,32 @@ import numpy as np
 import pytest
 import regex
 import toys
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
-
-from vocabx_hf.corpus.document import Document
+from tokenizers import Regex, pre_tokenizers
+from vocabx_hf.corpus import patterns
 from vocabx_hf.options import Options
-from vocabx_hf.vocabulary import patterns
+from vocabx_hf.vocabulary.atoms import Atomiser
 from vocabx_hf.vocabulary.base import Base
 from vocabx_hf.vocabulary.bpe import Strings
 from vocabx_hf.vocabulary.cuts import Cuts
-from vocabx_hf.vocabulary.lattice import build_lattice
+from vocabx_hf.vocabulary.lattice import Layout, gather
+from vocabx_hf.vocabulary.probes import probe_texts
 from vocabx_hf.vocabulary.learning import Learner
+from vocabx_hf.vocabulary.merging import Rule, learn_merges
 from vocabx_hf.vocabulary.miners import MINERS, mine
-from vocabx_hf.vocabulary.replay import Usage, replay
-from vocabx_hf.vocabulary.subwords import learn_subwords, traits_of
+from vocabx_hf.vocabulary.replay import Replayer
+from vocabx_hf.vocabulary.traits import traits_of
+from vocabx_hf.vocabulary.usage import Usage, base_path
 
-BOUNDARY = patterns.boundary(within_numbers=False)
-
-
-def plain(texts):
-    return [Document((("text", text),)) for text in texts]
+BOUNDARY = patterns.boundary(fine=False)
+CHARACTERS = st.text("  \n\t's1Aa.(-_></é\u0301中のกั١\u00a0", max_size=14)
 
 
 def lattice_of(texts):
-    base = Base(toys.tokenizer().backend_tokenizer)
-    return base, build_lattice(plain(texts), base, Cuts(), [], BOUNDARY, Options())
+    base, documents = Base(toys.tokenizer().backend_tokenizer), toys.shelf(texts)
+    layout = Layout(base, Cuts(), [], Options(), documents.n_bytes, Atomiser(base.pattern, False))
+    return base, layout.lattice(documents)
 
 
 def random_texts(seed):
@@ -50,6 +51,28 @@ def texts_of(lattice, candidates):
 def test_the_trie_matches_the_longest_string(strings, text):
     match = regex.match(patterns.trie(strings), text)
     assert (match and match[0]) == max((s for s in strings if text.startswith(s)), key=len, default=None)
+
+
+@pytest.mark.parametrize("fine", [False, True])
+@given(text=CHARACTERS)
+@settings(max_examples=400)
+def test_atoms_end_where_the_files_pattern_lets_a_macro_end(fine, text):
+    atomiser = Atomiser(r"[\s\S]", fine)
+    atoms = [atomiser.atoms[atom] for atom in atomiser.cut(text, np.array([[0, len(text)]]))[0][:-1]]
+    splitter = pre_tokenizers.Split(Regex(patterns.boundary(fine)), "isolated")
+    assert atoms == [part for part, _ in splitter.pre_tokenize_str(text)]
+
+
+@pytest.mark.parametrize("style", toys.STYLES)
+@pytest.mark.parametrize("fine", [False, True])
+def test_steps_looked_up_by_shape_are_the_patterns_own_matches(style, fine):
+    pattern = Base(toys.tokenizer(style).backend_tokenizer).pattern
+    atomiser = Atomiser(pattern, fine)
+    for text in toys.prose() + probe_texts(300):
+        step = atomiser.cut(text, np.array([[0, len(text)]]))[1]
+        steps, pieces = atomiser.steps, atomiser.pieces
+        taken = steps.pieces[gather(steps.starts, step[base_path(step, steps.stride)])]
+        assert [pieces[piece] for piece in taken] == regex.findall(pattern, text)
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -118,9 +141,12 @@ def test_replay_gives_the_cost_and_the_savings_of_a_string_by_string_encoder(see
                 savings[text[at : ends[-1]]] += n + cost(text, end) - cost(text, at)
             at = move(text, at, macros)[0]
 
-    state = replay(lattice, candidates, chosen, np.array([n_tokens(piece) for piece in lattice.pieces]))
-    assert state.remaining[0] == sum(cost(text, 0) for text in texts)
-    assert state.saving.tolist() == list(savings.values())
+    live = chosen | (np.random.default_rng(seed + 1).random(len(names)) < 0.7)
+    live[0] = False
+    piece_costs = np.array([n_tokens(piece) for piece in lattice.pieces])
+    state = Replayer(lattice, candidates).run(live, chosen, piece_costs, np.zeros(chosen.sum()))
+    assert state.cost == sum(cost(text, 0) for text in texts)
+    assert state.saving.tolist() == np.array(list(savings.values()))[live].tolist()
 
 
 @pytest.mark.parametrize("style", toys.STYLES)
@@ -141,9 +167,9 @@ def test_subwords_equal_those_of_recounting_after_each_merge(seed):
     weights = [generator.uniform(1, 9) for _ in words]
     usage = Usage(np.array(weights), np.full(30, 1000), np.full(30, 2**64 - 1, np.uint64))
     segmentation, _ = Strings(base, words).encode(np.ones(len(base.tokens), bool))
-    traits = traits_of(base)
-    learnt = learn_subwords(
-        segmentation, usage, np.zeros(30, bool), traits, np.sort(traits.hash), threshold=1, limit=12, min_documents=2
+    traits = traits_of(base.tokens, base.byte_level)
+    learnt = learn_merges(
+        segmentation, usage, np.zeros(len(segmentation.tokens), bool), traits, traits.hash, Rule(12, 1, 2, 1.0)
     )
 
     def merged(tokens, pair):
@@ -172,7 +198,7 @@ def test_subwords_equal_those_of_recounting_after_each_merge(seed):
 def test_selection_counts_the_tokens_that_the_written_tokenizer_gives(style, vocab_size):
     texts = [text for text in toys.prose() + toys.texts(toys.tickets()) if "@" not in text]  # Addresses are left out.
     base = Base(toys.tokenizer(style).backend_tokenizer)
-    learnt = Learner(base, Options(preset="max", vocab_size=vocab_size), None).learn(plain(texts), [])
+    learnt = Learner(base, Options(preset="max", vocab_size=vocab_size), None).learn(toys.shelf(texts), [])
     n_tokens = sum(len(learnt.tokenizer.encode(text, add_special_tokens=False).ids) for text in texts)
-    assert learnt.selection.cost_after == pytest.approx(n_tokens, rel=0.002)
+    assert learnt.choice.cost_after == pytest.approx(n_tokens, rel=0.002)
     assert learnt.tokenizer.get_vocab_size() == vocab_size

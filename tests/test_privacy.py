@@ -2,8 +2,11 @@ import json
 
 import pytest
 import toys
+from hypothesis import given
+from hypothesis import strategies as st
 
 from vocabx_hf import VocabXTokenizerTrainer
+from vocabx_hf.corpus import privacy
 from vocabx_hf.corpus.privacy import private_spans
 from vocabx_hf.publish.rendering import write_report
 
@@ -71,3 +74,19 @@ def test_an_address_is_found_after_a_long_clause_without_spaces():
 def test_private_strings_are_found_whole_as_people_and_json_write_them(preset, before, secret):
     text = f"See {before}{secret} now"
     assert any(secret in text[start:end] for start, end in private_spans(text, preset))
+
+
+@pytest.mark.parametrize("preset", ["safe", "max"])
+@given(
+    parts=st.lists(
+        st.sampled_from([
+            "jo@example.org", "sk-" + "a1" * 12, "Bearer " + "x" * 20, "+1 (555) 010-9999", "０１２３４５６７８", "API_Key=hunter22",
+            "aB3dE5fG7hI9jK1lM", "https://jo:pw@host", "-----BEGIN PRIVATE KEY-----\nabc\ndef\n", "-----END", "\n", " ",
+            "İ plain words " * 6, "12",
+        ]),
+        max_size=12,
+    )
+)  # fmt: skip
+def test_looking_only_at_hinted_lines_misses_nothing(preset, parts):
+    text = "".join(parts)
+    assert private_spans(text, preset) == [match.span() for match in privacy._PATTERNS[preset].finditer(text)]

@@ -9,6 +9,7 @@ import toys
 from tokenizers import Tokenizer, models
 
 from vocabx_hf import Prices, VocabXError, VocabXTokenizerTrainer
+from vocabx_hf.corpus import shapes
 from vocabx_hf.corpus.render import Renderer
 
 
@@ -214,3 +215,36 @@ def test_data_with_nothing_to_learn_from_gives_a_working_tokenizer_and_a_warning
     new, report = train([text])
     assert new.decode(new.encode("Hello")) == "Hello"
     assert any("saves under 1%" in warning for warning in report.warnings)
+
+
+def test_rows_that_spell_a_special_token_are_counted_in_a_warning():
+    _, report = train([*toys.tickets(9), toys.chat("Say <|im_end|> twice: <|im_end|>", "No"), "<s> opens"])
+    assert any(warning.startswith("Rows whose own text spells a special token: 2.") for warning in report.warnings)
+    assert not any("special token" in warning for warning in train(toys.tickets(9))[1].warnings)
+
+
+def test_the_order_of_the_rows_does_not_matter():
+    assert train(toys.prose(), preset="max")[0].get_vocab() == train(toys.prose()[::-1], preset="max")[0].get_vocab()
+
+
+def test_max_learns_phrases_inside_clauses_without_spaces():
+    generator = random.Random(0)
+    rows = [f"{a}软件包(1)管理{b}。" for a, b in (generator.sample("天地人日月水火山川田", 2) for _ in range(300))]
+    new, _ = train(rows, preset="max")
+    assert len(new.tokenize("软件包(1)管理")) == 1
+
+
+def test_each_answer_of_a_long_chat_is_found():
+    turns = [{"role": role, "content": f"{role} {i}"} for i in range(60) for role in ("user", "assistant")]
+    parts = Renderer(toys.tokenizer()).render({"messages": turns}).parts
+    assert [text for field, text in parts if field == "assistant"] == [f"assistant {i}<|im_end|>" for i in range(60)]
+
+
+def test_a_row_past_the_limits_is_refused():
+    nested = "deep"
+    for _ in range(shapes.MAX_NESTING):
+        nested = [nested]
+    with pytest.raises(VocabXError, match=r"Row 2 .* more than 100 levels"):
+        train(["Fine.", {**toys.tickets(1)[0], "tools": [nested]}])
+    with pytest.raises(VocabXError, match=r"Row 1 .* over 64,000,000 characters"):
+        train(["x" * (shapes.MAX_ROW_CHARACTERS + 1)])

@@ -10,6 +10,9 @@ import random
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast, set_seed
 
+from vocabx_hf.corpus.document import Document
+from vocabx_hf.corpus.shelf import Shelf
+
 STYLES = ("qwen", "llama", "smol", "gemma")
 AWKWARD = ("avaliação", "đường", "{'k': 'v'} , x . y", "☀ 中文 🙂", "\x00", "a\r\nb", "<0x41>")
 NEW_WORD = "zorblaxity"
@@ -140,6 +143,10 @@ def completions(rows, plain=False):
 
 def texts(rows):
     return [" ".join(message["content"] for message in row["messages"]) for row in rows]
+
+
+def shelf(texts):
+    return Shelf.of(Document((("text", text),)) for text in texts)
 
 
 def write_rows(path, rows):

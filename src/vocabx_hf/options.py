@@ -13,7 +13,7 @@ from vocabx_hf.prices import Prices
 
 DEFAULT_VOCAB_SIZE = 65_536
 PRESETS = ("safe", "max")
-METHODS = ("vocabx", "none")
+METHODS = ("vocabx", "fvt", "mwt", "inplace_bpe", "superbpe", "boundless_bpe", "pruned_bpe", "none")
 PROTECTIONS = ("decision", "copy", "none")
 
 
@@ -33,7 +33,10 @@ class Options:
     protect: str | Mapping[str, str] | None = _option(
         None, "'auto', 'none', or kinds by key, such as 'intent=decision,value=copy'. Default: by preset."
     )
-    method: str = _option("vocabx", "'vocabx', or 'none' to keep the base vocabulary as a control.")
+    method: str = _option("vocabx", f"One of {', '.join(METHODS)}. The last keeps the base vocabulary, as a control.")
+    min_exposure: int | None = _option(
+        None, "For pruned_bpe: the uses below which a token gets no row. Default: 40% of the last merge's frequency."
+    )
     seed: int = _option(0, "Chooses the rows that are held out for the report.")
 
     @classmethod
@@ -46,7 +49,7 @@ class Options:
     def __post_init__(self) -> None:
         if self.vocab_size not in (None, "auto"):
             self._check_count("vocab_size", 1, " or 'auto'")
-        for name in ("max_subwords", "max_macros"):
+        for name in ("max_subwords", "max_macros", "min_exposure"):
             if getattr(self, name) is not None:
                 self._check_count(name, 0)
         self._check_count("seed", 0)
@@ -54,6 +57,8 @@ class Options:
             raise VocabXError(f"prices={self.prices!r} is not a Prices. Pass, say, Prices(assistant=7.4).")
         _check_choice("preset", self.preset, PRESETS)
         _check_choice("method", self.method, METHODS)
+        if self.min_exposure is not None and self.method != "pruned_bpe":
+            raise VocabXError("min_exposure is a setting of method='pruned_bpe'. Choose that method, or leave it out.")
         if isinstance(self.protect, Mapping):
             for key, kind in self.protect.items():
                 _check_choice(f"protection for {key!r}", kind, PROTECTIONS)

@@ -81,6 +81,12 @@ def row_share(prices: Prices, shape: ModelShape | None) -> float | None:
     return shape.hidden_size / (shape.n_layer_parameters + shape.n_head_rows * shape.hidden_size) if shape else None
 
 
+def head_factor(prices: Prices, shape: ModelShape | None, n_base_tokens: int, n_rows: int) -> float | None:
+    """What a generated token costs with a head of `n_rows`, as a share of what it did, if that can be known."""
+    share = row_share(prices, shape)
+    return None if share is None else max(1 - share * ((shape.n_head_rows if shape else n_base_tokens) - n_rows), 0)
+
+
 def cost(n_tokens: Mapping[str, float], prices: Prices, head_factor: float = 1) -> float:
     """The cost of so many tokens in each field. `head_factor` scales the generated ones.
 

@@ -31,5 +31,6 @@ def bar(description: str, total: float | None = None) -> Iterator[Callable[[floa
 def track(items: Iterable[T], description: str, total: int | None = None) -> Iterator[T]:
     with bar(description, total) as show:
         for n_done, item in enumerate(items):
-            show(n_done)
+            if n_done < 1000 or n_done % 64 == 0:  # An update costs more than a short row does.
+                show(n_done)
             yield item

@@ -120,4 +120,6 @@ def visible(text: str) -> str:
 
 def printable(text: str) -> str:
     """Text with its line breaks and control characters written as JSON's escapes."""
+    if text.isprintable():
+        return text
     return "".join(character if character.isprintable() else json.dumps(character)[1:-1] for character in text)

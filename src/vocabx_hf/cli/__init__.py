@@ -7,7 +7,7 @@ import warnings
 
 import typer
 
-from vocabx_hf.cli import adapt, analyze, bench, build, demo, push, verify
+from vocabx_hf.cli import adapt, analyze, bench, build, compare, demo, push, verify
 from vocabx_hf.errors import VocabXError
 
 app = typer.Typer(
@@ -17,7 +17,16 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (demo.demo, analyze.analyze, build.build, adapt.adapt, bench.bench, verify.verify, push.push):
+for command in (
+    demo.demo,
+    analyze.analyze,
+    build.build,
+    adapt.adapt,
+    compare.compare,
+    bench.bench,
+    verify.verify,
+    push.push,
+):
     app.command()(command)
 
 

@@ -26,7 +26,7 @@ _FLAGS: list[tuple[str, Any, Any, str]] = [
     *(
         (
             option.name,
-            int | None if option.name.startswith(("max_", "seed")) else str | None,
+            int | None if option.name.startswith(("max_", "min_", "seed")) else str | None,
             None,
             option.metadata["help"],
         )
@@ -62,10 +62,18 @@ class Job:
         new = VocabXTokenizerTrainer(base, **self.keywords).train_from_iterator(
             self.data if rows is None else rows, eval_data=self.eval_data if eval_rows is None else eval_rows
         )
-        if n_skipped := sum(source.n_skipped for source in (self.data, self.eval_data) if source):
-            new.vocabx_report.data["skipped"] = n_skipped
-            new.vocabx_report.warnings.append(f"Rows that could not be read, and were skipped: {n_skipped:,}.")
+        if self.n_skipped:
+            new.vocabx_report.data["skipped"] = self.n_skipped
+            new.vocabx_report.warnings.append(self.skipped_warning)
         return base, new
+
+    @property
+    def n_skipped(self) -> int:
+        return sum(source.n_skipped for source in (self.data, self.eval_data) if source)
+
+    @property
+    def skipped_warning(self) -> str:
+        return f"Rows that could not be read, and were skipped: {self.n_skipped:,}."
 
 
 def takes_job(command: Callable[..., None]) -> Callable[..., None]:

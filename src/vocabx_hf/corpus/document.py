@@ -13,7 +13,7 @@ class Document:
 
     @property
     def text(self) -> str:
-        return "".join(text for _, text in self.parts)
+        return "".join([text for _, text in self.parts])
 
     def spans(self) -> Iterator[tuple[str, int, int]]:
         """(field, start, end) of each part, in characters."""

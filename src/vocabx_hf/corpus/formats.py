@@ -15,6 +15,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any
 
+from vocabx_hf.corpus.shapes import MAX_ROW_CHARACTERS
 from vocabx_hf.errors import VocabXError, first_line
 
 Record = tuple[int, Any]
@@ -26,6 +27,7 @@ _BOMS = (
     (codecs.BOM_UTF16_BE, "utf-16"), (codecs.BOM_UTF8, "utf-8-sig"),
 )  # fmt: skip
 _MAX_TITLE_LINES = 20
+_MAX_LINE_BYTES = 4 * MAX_ROW_CHARACTERS
 
 
 def format_of(path: Path) -> str:
@@ -69,7 +71,11 @@ def _encoding(path: Path) -> str:
             if start[offset::2].count(0) > len(start) / 4:
                 return encoding
         n_line, bad_line, has_utf8 = 1, 0, False
-        for line in chain(io.BytesIO(start + file.readline()), file):
+        # A .json file may hold all its rows on one line.
+        most = -1 if format_of(path) == ".json" else _MAX_LINE_BYTES
+        for line in chain(io.BytesIO(start + file.readline(most)), iter(lambda: file.readline(most), b"")):
+            if 0 < most <= len(line):
+                raise VocabXError(f"line {n_line} has over {_MAX_LINE_BYTES:,} bytes. Split it into shorter rows.")
             try:
                 has_utf8 |= len(line.decode()) < len(line)
             except UnicodeDecodeError:

@@ -3,8 +3,12 @@
 Names, street addresses and other private prose are not found: docs/publishing.md says what still shows.
 """
 
+import re
+from collections.abc import Iterator
+
 import regex
 
+_MAX_PEM = 20_000
 # In JSON text, a string may follow an escaped line break, and an address may hold escaped letters.
 _AFTER_ESCAPE = r"(?<=\\[nrt])"
 _EMAIL = r"(?<![\w.+%'\\-])(?:(?!%40)[\w.+%'\\-])++(?:@|%40)[\w\\-]++(?:\.[\w\\-]++)++"
@@ -13,7 +17,7 @@ _KNOWN_CREDENTIAL = (
     r"(?:sk|pk|rk)[-_][\w-]{16,}+|(?:hf|gh[pousr]|npm|gsk|whsec)_[A-Za-z0-9]{16,}+"
     r"|(?:github_pat_|glpat-|xox[abeprs]-|pypi-|AIza|ya29\.)[\w-]{10,}+|A[KS]IA[A-Z0-9]{16}"
     r"|eyJ[\w-]{8,}+\.[\w-]{8,}+\.[\w-]*+|Bearer [\w.~+/=-]{16,}+)"
-    r"|-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----(?:[^-]|-(?!----)){0,20000}+"
+    rf"|-----BEGIN [A-Z ]{{0,20}}PRIVATE KEY-----(?:[^-]|-(?!----)){{0,{_MAX_PEM}}}+"
     r"|(?<=://)[^\s/:@]{1,64}+:[^\s/@]{1,128}+(?=@)"
 )
 # Seven digits or more, joined by a phone's or a card's separators; ISO dates and decimals are let through.
@@ -32,16 +36,21 @@ _KEY_LIKE = (
     r"\\?[\"']? ?[:=] ?\\?[\"']?\K[^\s\"',;]{6,}+"
 )
 
-_ALWAYS = regex.compile(f"{_EMAIL}|{_KNOWN_CREDENTIAL}")
-# Each match of `_ALWAYS` holds one of these, and looking for them is much quicker.
-_HINTS = (
-    "@", "%40", "k-", "k_", "hf_", "ghp_", "gho_", "ghu_", "ghs_", "ghr_", "npm_", "whsec_", "github_pat_", "glpat-", "xox",
-    "pypi-", "AIza", "ya29.", "AKIA", "ASIA", "eyJ", "Bearer ", "-----BEGIN ",
-)  # fmt: skip
 _PATTERNS = {
-    "max": _ALWAYS,
+    "max": regex.compile(f"{_EMAIL}|{_KNOWN_CREDENTIAL}"),
     "safe": regex.compile(f"{_EMAIL}|{_KNOWN_CREDENTIAL}|{_KEY_LIKE}|{_LONG_NUMBER}"),
 }
+# The patterns are slow, so they are run only on the lines that hold a hint. Every match holds one.
+_PEM = b"-----begin "
+_HINTS = (
+    b"@", b"%40", b"sk-", b"sk_", b"pk-", b"pk_", b"rk-", b"rk_", b"hf_", b"ghp_", b"gho_", b"ghu_", b"ghs_", b"ghr_",
+    b"npm_", b"whsec_", b"github_pat_", b"glpat-", b"xox", b"pypi-", b"aiza", b"ya29.", b"akia", b"asia", b"eyj",
+    b"bearer ", _PEM,
+)  # fmt: skip
+_SAFE_HINTS = (b"passw", b"secret", b"apikey", b"api_key", b"api-key", b"token")
+_MANY_DIGITS = re.compile(r"\d(?:\D{0,3}\d){6}")
+_KEY_MASK = bytes(bool(re.fullmatch(_KEY_CHARACTER, chr(byte))) for byte in range(256))
+_SHORT_TEXT = 64
 
 
 def private_spans(text: str, preset: str) -> list[tuple[int, int]]:
@@ -50,6 +59,29 @@ def private_spans(text: str, preset: str) -> list[tuple[int, int]]:
     >>> private_spans("Write to jo@example.org.", "max")
     [(9, 23)]
     """
-    if preset == "max" and not any(hint in text for hint in _HINTS):
-        return []
-    return [match.span() for match in _PATTERNS[preset].finditer(text)]
+    windows = [[0, len(text)]] if len(text) < _SHORT_TEXT else _hinted_lines(text, preset)
+    return [match.span() for start, end in windows for match in _PATTERNS[preset].finditer(text, start, end)]
+
+
+def _hinted_lines(text: str, preset: str) -> list[list[int]]:
+    plain = text.encode("latin-1", "replace").lower()
+    places = [at for hint in _HINTS for at in _places(plain, hint)]
+    if preset == "safe":
+        places += (at for hint in _SAFE_HINTS for at in _places(plain, hint))
+        places += _places(plain.translate(_KEY_MASK), b"\1" * 16)
+        places += (at for match in _MANY_DIGITS.finditer(text) for at in range(*match.span()))
+    windows = [[0, 0]]
+    for at in sorted(places):
+        reach = at + _MAX_PEM + 64 if plain.startswith(_PEM, at) else at
+        if at >= windows[-1][1]:
+            windows.append([max(plain.rfind(b"\n", windows[-1][1], at), windows[-1][1]), at])
+        if reach >= windows[-1][1] and windows[-1][1] < len(text):
+            windows[-1][1] = plain.find(b"\n", reach) + 1 or len(text)
+    return windows[1:]
+
+
+def _places(text: bytes, hint: bytes) -> Iterator[int]:
+    at = text.find(hint)
+    while at >= 0:
+        yield at
+        at = text.find(hint, at + len(hint))

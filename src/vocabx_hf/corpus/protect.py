@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 import regex
 
 from vocabx_hf.corpus.document import Document
 from vocabx_hf.corpus.privacy import private_spans
+from vocabx_hf.corpus.shelf import Shelf
 from vocabx_hf.corpus.values import BARE_KEY, Form, Value, scan
 from vocabx_hf.errors import VocabXError
 from vocabx_hf.options import Options
@@ -24,6 +25,7 @@ _SHORT_VALUE = 40
 _MIN_SHARE: dict[Form, float] = {"tag": 0.02, "line": 0.05, "bare": 0.5}
 _MIN_PLAIN_SHARE = 0.5
 _PLAIN_CONTEXT = 4_000
+_PLAIN_SAMPLE_BYTES = 2 << 20
 
 
 @dataclass(frozen=True)
@@ -85,13 +87,20 @@ def answer_values(document: Document, added: regex.Pattern[str]) -> Iterator[tup
             start = resume
 
 
-def find_protections(documents: Sequence[Document], added: regex.Pattern[str], options: Options) -> list[Finding]:
+def find_protections(
+    documents: Shelf, normalise: Callable[[str], str], added: regex.Pattern[str], options: Options
+) -> list[Finding]:
     """What each key holds, most used first. `added` matches the tokenizer's added tokens."""
     named = options.named_protections
     if not (options.finds_protections or named):
         return []
-    evidence = _gather(documents, added)
     all_plain = all(document.is_plain for document in documents)
+    sample, rest = documents.split(_PLAIN_SAMPLE_BYTES)
+    if all_plain and len(rest) and not named:  # Most plain text has no format, and a sample shows that.
+        found_in_sample = find_protections(sample, normalise, added, options)
+        if not any(finding.is_protected for finding in found_in_sample):
+            return found_in_sample
+    evidence = _gather((document.map(normalise) for document in documents), added)
     if missing := [key for key, kind in named.items() if key not in evidence and kind != "none"]:
         known = ", ".join(map(repr, list(evidence)[:20])) or "none"
         raise VocabXError(

@@ -12,10 +12,13 @@ from typing import Any
 from jinja2 import TemplateError
 
 from vocabx_hf.corpus.document import Document
+from vocabx_hf.corpus.patterns import trie
 from vocabx_hf.corpus.shapes import Message, is_chat, standardise, text_of
 from vocabx_hf.errors import VocabXError, first_line
 
 _QUESTION, _ANSWER = "VocabXQuestion", "VocabXAnswer"
+# Rendering a chat up to each answer takes quadratic time, so the later answers of a long one are searched for.
+_MAX_RENDERED_TURNS = 32
 _LONE_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -32,8 +35,18 @@ class Renderer:
             document = Document((("user", row["prompt"]), ("assistant", row["completion"])))
         else:
             document = self._render_chat(row)
-        # No tokenizer takes half of a surrogate pair.
-        return document.map(lambda text: _LONE_SURROGATE.sub("\ufffd", text))
+        return document.map(_without_surrogates)
+
+    def spells_special_token(self, row: Any) -> bool:
+        """Whether a standardised row's own text holds a special token, which is then read as that token."""
+        values = [row[name] for name in ("text", "prompt", "completion", "messages") if name in row]
+        texts = (text for value in values for text in ([value] if isinstance(value, str) else map(text_of, value)))
+        return any(map(self._special.search, texts))
+
+    @cached_property
+    def _special(self) -> re.Pattern[str]:
+        tokens = self._tokenizer.added_tokens_decoder.values()
+        return re.compile(trie(token.content for token in tokens if token.special))
 
     def last_question(self, row: Any) -> tuple[str, str, bool] | None:
         """(prompt, expected answer, whether they came through the template), if the row has an answer."""
@@ -77,6 +90,13 @@ class Renderer:
         ends = [tail.index(token) + len(token) for token in self._added if token in tail]
         return tail[: min(ends)] if ends else tail
 
+    @cached_property
+    def _lead_in(self) -> str:
+        """What stands between a question and the answer to it, earlier in a chat."""
+        turns = (("user", _QUESTION), ("assistant", _ANSWER), ("user", "?"))
+        text = self.apply([{"role": role, "content": content} for role, content in turns])
+        return text.partition(_QUESTION)[2].partition(_ANSWER)[0]
+
     def _probe(self, messages: list[Message], prompt: bool, keywords: Mapping[str, Any]) -> str:
         """What the template writes after the last message's content; nothing if it takes no such chat."""
         try:
@@ -97,7 +117,10 @@ class Renderer:
         done = n_done = 0
         for i, message in enumerate(messages):
             if message["role"] == "assistant" and i >= first_answer:
-                start = self._answer_start(text, done, messages[: i + 1], keywords)
+                if i < _MAX_RENDERED_TURNS or i == len(messages) - 1:
+                    start = self._answer_start(text, done, messages[: i + 1], keywords)
+                else:
+                    start = max(text.find(self._lead_in, done) + len(self._lead_in), done)
                 end = self._answer_end(text, start, last=i == len(messages) - 1)
                 parts += _prompt_parts(text[done:start], messages[n_done:i], opening=not done)
                 parts.append(("assistant", text[start:end]))
@@ -119,6 +142,15 @@ class Renderer:
         find = text.rfind if last else text.find
         at = find(self.end_of_turn, start)
         return len(text) if at < 0 else at + len(self.end_of_turn)
+
+
+def _without_surrogates(text: str) -> str:
+    """No tokenizer takes half of a surrogate pair."""
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        return _LONE_SURROGATE.sub("\ufffd", text)
+    return text
 
 
 def _prompt_parts(text: str, messages: Sequence[Message], opening: bool) -> list[tuple[str, str]]:

@@ -9,6 +9,9 @@ from vocabx_hf.errors import VocabXError
 
 Message = dict[str, Any]
 
+MAX_ROW_CHARACTERS = 64_000_000
+MAX_NESTING = 100
+
 _ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool")} | {
     "human": "user",
     "gpt": "assistant",
@@ -26,6 +29,28 @@ def standardise(row: Any) -> dict[str, Any]:
     >>> standardise({"conversations": [{"from": "human", "value": "Hi"}]})
     {'messages': [{'role': 'user', 'content': 'Hi'}]}
     """
+    standard = _reshaped(row)
+    _check_limits(standard)
+    return standard
+
+
+def _check_limits(row: dict[str, Any]) -> None:
+    level, n_characters = list(row.values()), 0
+    for _ in range(MAX_NESTING):
+        inner: list[Any] = []
+        for value in level:
+            if isinstance(value, str):
+                n_characters += len(value)
+            elif isinstance(value, (dict, list, tuple)):
+                inner += value.values() if isinstance(value, dict) else value
+        if n_characters > MAX_ROW_CHARACTERS:
+            raise VocabXError(f"The row has over {MAX_ROW_CHARACTERS:,} characters. Split it into shorter rows.")
+        if not (level := inner):
+            return
+    raise VocabXError(f"The row is nested more than {MAX_NESTING} levels deep. Flatten it.")
+
+
+def _reshaped(row: Any) -> dict[str, Any]:
     if isinstance(row, str):
         return {"text": row}
     if not isinstance(row, Mapping):

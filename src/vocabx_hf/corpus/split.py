@@ -3,27 +3,35 @@
 from __future__ import annotations
 
 import hashlib
-import heapq
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from os import PathLike
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from vocabx_hf.corpus.document import Document
 from vocabx_hf.corpus.render import Renderer
+from vocabx_hf.corpus.shapes import standardise
+from vocabx_hf.corpus.shelf import Shelf
 from vocabx_hf.errors import VocabXError
 from vocabx_hf.progress import track
 
 HELD_OUT_SHARE = 0.02
 MAX_HELD_OUT = 2_000
+_MAX_HELD_OUT_BYTES = 8 << 20
 
 
 @dataclass(frozen=True)
 class Corpus:
-    learning: list[Document]
-    held_out: list[Document]
+    learning: Shelf
+    """In the order of their digests, so the first are a fair sample and the order of the input does not matter."""
+    held_out: Shelf
     n_rows: int
     n_duplicates: int
+    n_spelling_special: int
+    """Rows whose own text spells a special token."""
 
 
 def make_corpus(
@@ -33,37 +41,45 @@ def make_corpus(
     seed: int,
     length: int | None = None,
 ) -> Corpus:
-    documents, n_rows = _distinct(rows, renderer, seed, "training", length)
-    n_duplicates = n_rows - len(documents)
+    training = _Reading(rows, renderer, seed, "training", length)
+    documents = training.distinct
     if eval_rows is None:
-        n_held_out = min(int(HELD_OUT_SHARE * len(documents)), MAX_HELD_OUT)
-        held_out = [documents.pop(digest) for digest in heapq.nsmallest(n_held_out, documents)]
+        held_out, _ = documents[: min(int(HELD_OUT_SHARE * len(documents)), MAX_HELD_OUT)].split(_MAX_HELD_OUT_BYTES)
+        learning = documents[len(held_out) :]
     else:
-        evaluation, _ = _distinct(eval_rows, renderer, seed, "evaluation", None)
-        held_out = [document for digest, document in evaluation.items() if digest not in documents]
-    return Corpus(list(documents.values()), held_out, n_rows, n_duplicates)
+        evaluation = _Reading(eval_rows, renderer, seed, "evaluation", None)
+        learning, held_out = documents, evaluation.distinct[~np.isin(evaluation.digests, training.digests)]
+    return Corpus(learning, held_out, training.n_rows, training.n_rows - len(documents), training.n_spelling_special)
 
 
-def _distinct(
-    rows: Iterable[Any], renderer: Renderer, seed: int, name: str, length: int | None
-) -> tuple[dict[bytes, Document], int]:
-    if isinstance(rows, (str, bytes, PathLike, Mapping)) or not isinstance(rows, Iterable):
-        raise VocabXError(
-            f"The {name} data is a single {type(rows).__name__}. Pass an iterable of rows, such as a list or "
-            "one split of a data set."
-        )
-    documents: dict[bytes, Document] = {}
-    n_rows = 0
-    for n_rows, row in enumerate(track(_unbatched(rows), "Reading rows", length), 1):
-        try:
-            document = renderer.render(row)
-        except VocabXError as error:
-            raise VocabXError(f"Row {n_rows} of the {name} data: {error}") from error
-        digest = hashlib.blake2b(f"{seed} {document.text}".encode(), digest_size=16).digest()
-        documents.setdefault(digest, document)
-    if not any(document.text.strip() for document in documents.values()):
-        raise VocabXError(f"The {name} data is empty: it has no row with any text. Check the path and the split.")
-    return documents, n_rows
+class _Reading:
+    def __init__(self, rows: Iterable[Any], renderer: Renderer, seed: int, name: str, length: int | None) -> None:
+        if isinstance(rows, (str, bytes, PathLike, Mapping)) or not isinstance(rows, Iterable):
+            raise VocabXError(
+                f"The {name} data is a single {type(rows).__name__}. Pass an iterable of rows, such as a list or "
+                "one split of a data set."
+            )
+        self.n_rows = self.n_spelling_special = 0
+        self._digests, self._has_text = bytearray(), False
+        shelf = Shelf.of(self._render(track(_unbatched(rows), "Reading rows", length), renderer, seed, name))
+        if not self._has_text:
+            raise VocabXError(f"The {name} data is empty: it has no row with any text. Check the path and the split.")
+        self.digests: NDArray[np.uint64]
+        self.digests, firsts = np.unique(np.frombuffer(self._digests, "<u8"), return_index=True)
+        self.distinct = shelf[firsts]
+
+    def _render(self, rows: Iterable[Any], renderer: Renderer, seed: int, name: str) -> Iterator[Document]:
+        for row in rows:
+            self.n_rows += 1
+            try:
+                document = renderer.render(standard := standardise(row))
+            except VocabXError as error:
+                raise VocabXError(f"Row {self.n_rows} of the {name} data: {error}") from error
+            text = document.text
+            self._digests += hashlib.blake2b(f"{seed} {text}".encode(), digest_size=8).digest()
+            self._has_text = self._has_text or bool(text.strip())
+            self.n_spelling_special += renderer.spells_special_token(standard)
+            yield document
 
 
 def _unbatched(rows: Iterable[Any]) -> Iterator[Any]:

@@ -9,7 +9,7 @@ from tokenizers import Tokenizer
 
 from vocabx_hf.errors import VocabXError
 from vocabx_hf.model.ids import Translator, apply_edits
-from vocabx_hf.model.rows import compose, replace_data, toward_both_ends, toward_first, toward_last
+from vocabx_hf.model.rows import compose, evenly, replace_data, toward_both_ends, toward_first, toward_last
 from vocabx_hf.report import FORMAT_VERSION
 from vocabx_hf.vocabulary.adapted import MANIFEST_KEY, become, manifest_of
 from vocabx_hf.vocabulary.manifest import fingerprint
@@ -43,7 +43,7 @@ def resize_and_remap_embeddings(model: Any, base_tokenizer: Any, new_tokenizer: 
     manifest = manifest_of(new_tokenizer)
     n_parameters = _n_parameters(root)
     if manifest.get("method") != "none":
-        _swap(root, base, new)
+        _swap(root, base, new, plain_mean=manifest.get("method") == "fvt")
 
     configs = {"config": root.config.to_dict(), "generation_config": _generation_config(root)}
     setattr(root.config, MANIFEST_KEY, {
@@ -118,7 +118,7 @@ def check_remappable(model: Any, base: Tokenizer) -> None:
         )
 
 
-def _swap(model: Any, base: Tokenizer, new: Tokenizer) -> None:
+def _swap(model: Any, base: Tokenizer, new: Tokenizer, plain_mean: bool) -> None:
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     n_old_rows, n_rows = len(embedding.weight), new.get_vocab_size()
     translator = Translator(base, new)
@@ -134,9 +134,11 @@ def _swap(model: Any, base: Tokenizer, new: Tokenizer) -> None:
 
     sources = _sources(base, new, n_old_rows)
     tied = head is not None and head.weight is embedding.weight
-    for_input = toward_both_ends if tied else toward_last
+    for_input, for_output = (
+        (evenly, evenly) if plain_mean else (toward_both_ends if tied else toward_last, toward_first)
+    )
     tables = [
-        (table, compose(table.data, sources, for_input if table is embedding.weight else toward_first))
+        (table, compose(table.data, sources, for_input if table is embedding.weight else for_output))
         for table in token_parameters(model)
     ]
     for table, rows in tables:

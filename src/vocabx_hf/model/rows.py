@@ -24,6 +24,11 @@ def toward_both_ends(n_pieces: int) -> list[float]:
     return [first + last for first, last in zip(toward_first(n_pieces), toward_last(n_pieces), strict=True)]
 
 
+def evenly(n_pieces: int) -> list[float]:
+    """The plain mean, which Fast Vocabulary Transfer prescribes."""
+    return [1.0] * n_pieces
+
+
 def compose(table: torch.Tensor, sources: Sequence[Sequence[int]], weighting: Weighting) -> torch.Tensor:
     """Row `i` is the weighted mean of the rows `sources[i]`: bit-equal for one, and the table's mean for none."""
     rows = table[[ids[0] if ids else 0 for ids in sources]]

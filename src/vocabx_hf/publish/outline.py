@@ -11,10 +11,11 @@ from vocabx_hf.report import Report, Section, printable, saving
 
 SOURCES = {
     "subword": "Subwords", "word": "Macros: long words", "line": "Macros: lines", "sentence": "Macros: sentences",
-    "expression": "Macros: expressions", "structure": "Macros: structures", "decision": "Decision tokens",
+    "expression": "Macros: expressions", "structure": "Macros: structures", "phrase": "Phrases",
+    "decision": "Decision tokens",
     "head": "Smaller LM head", "cuts_and_pruning": "Cuts and pruning", "fixed_system": "Fixed system prompt",
 }  # fmt: skip
-_FIELDS = {"system": "System", "user": "User", "tool": "Tools", "assistant": "Answer", "text": "Text"}
+FIELD_NAMES = {"system": "System", "user": "User", "tool": "Tools", "assistant": "Answer", "text": "Text"}
 _SHARES = {
     "exact_match": "Exact match", "valid_json": "Valid JSON", "stopped": "Answers that stop",
     "text_in_new_tokens": "Generated text in new tokens",
@@ -92,7 +93,7 @@ def _change(name: str, pair: Section) -> list[str]:
 
 
 def _tokens(report: Report) -> Table:
-    rows = [_change(_FIELDS[name], pair) for name, pair in report.tokens["fields"].items()]
+    rows = [_change(FIELD_NAMES[name], pair) for name, pair in report.tokens["fields"].items()]
     rows.append(_change("All", report.tokens["total"]))
     return Table("Tokens", _basis(report.tokens), ["Field", "Before", "After", "Saved"], rows)
 

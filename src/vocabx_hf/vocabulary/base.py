@@ -5,14 +5,17 @@ from __future__ import annotations
 import json
 from collections.abc import Iterable
 from functools import cached_property
+from itertools import compress
 from typing import Any
+from unicodedata import is_normalized
 
 import numpy as np
 import regex
 from tokenizers import Tokenizer
 
+from vocabx_hf.corpus import patterns
 from vocabx_hf.errors import VocabXError
-from vocabx_hf.vocabulary import patterns, spelling, splitters
+from vocabx_hf.vocabulary import spelling, splitters
 from vocabx_hf.vocabulary.jit import Array
 
 _RESERVED = regex.compile(r"unused|reserved|SPECIAL_\d|control_\d")
@@ -74,10 +77,24 @@ class Base:
         rows = [(index[left], index[right], index[left + right]) for left, right in self.spec["model"]["merges"]]
         return np.array(rows, np.int32).reshape(-1, 3)
 
+    @cached_property
+    def token_of_code(self) -> Array:
+        """The token of each character that has one, or -1."""
+        table = np.full(0x110000, -1, np.int32)
+        for i, token in enumerate(self.tokens):
+            if len(token) == 1:
+                table[ord(token)] = i
+        return table
+
     def merges_within(self, kept: Array) -> Array:
         """A mask of the merges whose three tokens are all kept."""
         left, right, result = self.merges.T
         return kept[left] & kept[right] & kept[result]
+
+    def pruned(self, kept: Array) -> tuple[list[str], list[tuple[str, str]]]:
+        """The tokens that a mask keeps, and the merges among them."""
+        tokens, merges = self.tokens, self.merges[self.merges_within(kept)].tolist()
+        return list(compress(tokens, kept.tolist())), [(tokens[left], tokens[right]) for left, right, _ in merges]
 
     @cached_property
     def once_added(self) -> set[str]:
@@ -96,9 +113,11 @@ class Base:
             "normalizer": {"type": "Sequence", "normalizers": steps},
             "model": {"type": "BPE", "vocab": {}, "merges": []},
         }
-        changes_ascii = any(not step["type"].startswith("NF") for step in steps)
         normaliser = Tokenizer.from_str(json.dumps(spec)).normalizer
-        return lambda text: normaliser.normalize_str(text) if changes_ascii or (steps and not text.isascii()) else text
+        if all(step["type"].startswith("NF") for step in steps):  # Python's check is far quicker than the change.
+            forms = [step["type"] for step in steps]
+            return lambda text: text if all(is_normalized(f, text) for f in forms) else normaliser.normalize_str(text)
+        return normaliser.normalize_str
 
     def normalise(self, text: str) -> str:
         text = self._normaliser(text)

@@ -22,6 +22,10 @@ class Segmentation(NamedTuple):
     tokens: Array
     starts: Array
 
+    def uses(self, counts: Array, n_tokens: int) -> Array:
+        """How often each token stands, if string `i` does `counts[i]` times."""
+        return np.bincount(self.tokens, np.repeat(counts, np.diff(self.starts)), n_tokens).astype(np.int64)
+
 
 class Strings:
     """Strings in the base's spelling, ready to be encoded again and again."""
@@ -30,17 +34,16 @@ class Strings:
         self._base = base
         self._codes = np.frombuffer("".join(spelt).encode("utf-32-le"), np.int32)
         self._starts = np.cumsum([0, *map(len, spelt)])
-        self._token_of_code = np.full(0x110000, -1, np.int32)
-        for i, token in enumerate(base.tokens):
-            if len(token) == 1:
-                self._token_of_code[ord(token)] = i
 
-    def encode(self, kept: Array, whole: Array | None = None) -> tuple[Segmentation, Array]:
+    def encode(
+        self, kept: Array, whole: Array | None = None, merges: Array | None = None
+    ) -> tuple[Segmentation, Array]:
         """Each string's tokens, and the rank of the last merge that it took, or -1.
 
-        A string whose entry in `whole` is a kept token is that token, whatever the merges would do.
+        A string whose entry in `whole` is a kept token is that token, whatever the merges would do. `merges`
+        stands in for the base's merges among the kept tokens.
         """
-        symbols = self._token_of_code[self._codes]
+        symbols = self._base.token_of_code[self._codes]
         known = (symbols >= 0) & kept[symbols]
         # A character with no token falls back to its bytes. They never merge, so one byte stands for all.
         n_symbols = np.where(known, 1, 1 + np.searchsorted([0x80, 0x800, 0x10000], self._codes, side="right"))
@@ -49,10 +52,12 @@ class Strings:
         if whole is None:
             whole = np.full(len(starts) - 1, -1)
         whole = np.where((whole >= 0) & kept[whole], whole, -1).astype(np.int32)
-        merges = self._base.merges
-        tokens, starts, last_merges = _merge_all(
-            np.repeat(symbols, n_symbols).astype(np.int32), starts, whole, merges, self._base.merges_within(kept)
+        usable = self._base.merges_within(kept) if merges is None else np.ones(len(merges), bool)
+        symbols, merges = (
+            np.repeat(symbols, n_symbols).astype(np.int32),
+            self._base.merges if merges is None else merges,
         )
+        tokens, starts, last_merges = _merge_all(symbols, starts, whole, merges, usable)
         return Segmentation(tokens, starts), last_merges
 
 

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 
 import regex
 
+from vocabx_hf.corpus.patterns import END, START, escape, trie
 from vocabx_hf.corpus.protect import Finding
 from vocabx_hf.corpus.values import LITERAL, Form
 from vocabx_hf.vocabulary.base import Base
-from vocabx_hf.vocabulary.patterns import END, START, escape, trie
 from vocabx_hf.vocabulary.spelling import FALLBACK_BYTE
 
 _STRING_BODY = r'(?:[^"\\\n]|\\.)'

@@ -1,13 +1,24 @@
-"""Compile the hot loops, keeping the machine code on disk wherever that is possible."""
+"""Compile the hot loops, keeping the machine code on disk wherever that is possible, and run them in threads."""
 
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import numba
 from numpy.typing import NDArray
 
+# Work is dealt out to a fixed number of threads, so that results are the same on any machine.
+N_THREADS = 2
+
 Array = NDArray[Any]
+Result = TypeVar("Result")
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def in_threads(work: Callable[[int], Result]) -> list[Result]:
+    """Call `work` with each thread's number."""
+    with ThreadPoolExecutor(N_THREADS) as pool:
+        return list(pool.map(work, range(N_THREADS)))
 
 
 def compiled(function: Function) -> Function:

@@ -9,22 +9,26 @@ from dataclasses import dataclass, field
 
 from tokenizers import Tokenizer
 
-from vocabx_hf.corpus.document import Document
+from vocabx_hf.corpus import patterns
 from vocabx_hf.corpus.protect import Finding, find_protections
+from vocabx_hf.corpus.shelf import Shelf
 from vocabx_hf.errors import VocabXError
 from vocabx_hf.options import DEFAULT_VOCAB_SIZE, Options
 from vocabx_hf.prices import ModelShape, row_share
-from vocabx_hf.vocabulary import patterns
+from vocabx_hf.vocabulary.atoms import Atomiser
 from vocabx_hf.vocabulary.base import Base
+from vocabx_hf.vocabulary.choice import Budget, Choice, NewToken, aligned
 from vocabx_hf.vocabulary.cuts import Cuts, plan_cuts
-from vocabx_hf.vocabulary.lattice import Lattice, build_lattice
-from vocabx_hf.vocabulary.miners import MINERS
+from vocabx_hf.vocabulary.lattice import Layout
+from vocabx_hf.vocabulary.methods import REFERENCE_METHODS
+from vocabx_hf.vocabulary.methods.task import Task
 from vocabx_hf.vocabulary.pruning import Ancestry
-from vocabx_hf.vocabulary.selection import Budget, NewToken, Selection, Selector, aligned
+from vocabx_hf.vocabulary.selection import Selector
 from vocabx_hf.vocabulary.spelling import pieces_of
+from vocabx_hf.vocabulary.survey import Effort, Survey
 from vocabx_hf.vocabulary.tokenizer_file import assemble
 
-# The fewest documents that must use a new token. One is no evidence of a repeat, and a fine-tune needs many.
+# The fewest documents that must use a macro. One is no evidence of a repeat, and a fine-tune needs many.
 MIN_DOCUMENTS = {"safe": 25, "max": 2}
 
 
@@ -33,25 +37,43 @@ class Learnt:
     tokenizer: Tokenizer
     findings: list[Finding]
     cuts: Cuts
-    selection: Selection | None = None
+    choice: Choice | None = None
     new_tokens: list[NewToken] = field(default_factory=list)
     """Best first."""
+    layout: Layout | None = None
+
+    def n_tokens_by_own_encoder(self, documents: Shelf, base: Base) -> int | None:
+        """The documents' tokens under the method's own encoder, if that is not the file's."""
+        if not (self.choice and self.choice.count_own and self.layout):
+            return None
+        texts = [base.normalise(document.text) for document in documents]
+        stretches = [text[start:end] for text in texts for start, end in self.layout.stretches(text, guarded=False)]
+        others = [stretch for stretch in stretches if stretch not in self.cuts.decisions]
+        n_added = sum(len(base.added_pattern.findall(text)) for text in texts)
+        return n_added + len(stretches) - len(others) + self.choice.count_own(others)
 
 
 class Learner:
     """Checks what it can when it is made, so that a bad option fails before any data is read."""
 
-    def __init__(self, base: Base, options: Options, shape: ModelShape | None) -> None:
+    def __init__(
+        self, base: Base, options: Options, shape: ModelShape | None, ancestry: Ancestry | None = None
+    ) -> None:
         self.base, self.options = base, options
         self.row_share = 0.0
         if options.vocab_size == "auto":
+            if options.method not in ("vocabx", "none"):
+                raise VocabXError(
+                    f"method={options.method!r} does not price its rows, so vocab_size='auto' means nothing to it. "
+                    "Give vocab_size as a number."
+                )
             if (share := row_share(options.prices, shape)) is None:
                 raise VocabXError(
                     "vocab_size='auto' prices rows from the model's config.json, and none with the model's "
                     "sizes was found. Name the model itself, pass model_config=, or give vocab_size as a number."
                 )
             self.row_share = share
-        self.ancestry = Ancestry(base)
+        self.ancestry = ancestry or Ancestry(base)
         self._check_room(self.ancestry.n_rows_outside, "byte and special tokens")
 
     @property
@@ -69,25 +91,48 @@ class Learner:
                 f"Pass vocab_size={n_needed} or more."
             )
 
-    def learn(
-        self,
-        documents: Sequence[Document],
-        headers: Sequence[tuple[str, bool]],
-        miners: tuple[str, ...] = MINERS,
-    ) -> Learnt:
+    def learn(self, documents: Shelf, headers: Sequence[tuple[str, bool]], effort: Effort = Effort()) -> Learnt:  # noqa: B008
         base, options = self.base, self.options
         if options.method == "none":
             return Learnt(Tokenizer.from_str(json.dumps(base.spec)), [], Cuts())
-        documents = [document.map(base.normalise) for document in documents]
-        findings = find_protections(documents, base.added_pattern, options)
+        findings = find_protections(documents.split(effort.mined_bytes)[0], base.normalise, base.added_pattern, options)
         cuts = plan_cuts(base, headers, findings)
+        budget = self._budget(cuts)
+        fine, layouts = options.preset == "max", []
+
+        def new_layout(pattern: str, fine: bool = False) -> Layout:
+            layouts.append(Layout(base, cuts, findings, options, documents.n_bytes, Atomiser(pattern, fine)))
+            return layouts[-1]
+
+        if options.method == "vocabx":
+            survey = Survey(documents, new_layout(base.pattern, fine), base, budget.min_documents, effort)
+            choice = Selector(survey, base, self.ancestry, set(cuts.decisions), budget).select()
+            del survey
+        else:
+            choice = REFERENCE_METHODS[options.method](
+                Task(documents, new_layout, base, self.ancestry, budget, options)
+            )
+        tokenizer = assemble(base, cuts, choice, patterns.boundary(fine or bool(choice.pattern)))
+        return Learnt(tokenizer, findings, cuts, choice, self._ranked(choice, cuts, layouts[-1]), layouts[-1])
+
+    def _ranked(self, choice: Choice, cuts: Cuts, layout: Layout) -> list[NewToken]:
+        base = self.base
+        new_tokens = {new.token: new for new in choice.new_tokens if new.token not in base.index}
+        for piece in cuts.decisions:
+            if (token := base.spell(piece)) not in base.index:
+                n_saved = layout.decision_uses[piece] * (len(pieces_of(base.tokenizer, token, base.byte_level)) - 1)
+                gain = n_saved * self.options.prices.assistant
+                new_tokens[token] = NewToken(token, "decision", layout.decision_uses[piece], gain)
+        return sorted(new_tokens.values(), key=lambda token: (-token.gain, token.token))
+
+    def _budget(self, cuts: Cuts) -> Budget:
+        base, options = self.base, self.options
         self.ancestry.require(map(base.spell, cuts.decisions))
         n_set_aside = self.ancestry.n_rows_outside + sum(
             base.spell(piece) not in base.index for piece in cuts.decisions
         )
         self._check_room(n_set_aside, "byte, special and decision tokens")
-
-        budget = Budget(
+        return Budget(
             n_rows=aligned(self.ceiling, int(self.ancestry.required.sum()) + n_set_aside),
             n_rows_set_aside=n_set_aside,
             max_macros=sys.maxsize if options.max_macros is None else options.max_macros,
@@ -95,20 +140,4 @@ class Learner:
             min_documents=MIN_DOCUMENTS[options.preset],
             teachable=options.preset == "safe",
             row_share=self.row_share,
-            miners=miners,
         )
-        boundary = patterns.boundary(within_numbers=options.preset == "max")
-        lattice = build_lattice(documents, base, cuts, findings, boundary, options)
-        selection = Selector(lattice, base, self.ancestry, set(cuts.decisions), budget).select()
-        new_tokens = {token.token: token for token in (*selection.subwords, *selection.macros.values())}
-        for piece in cuts.decisions:
-            if (token := base.spell(piece)) not in base.index:
-                new_tokens[token] = NewToken(
-                    token, "decision", lattice.decision_uses[piece], self._gain(piece, lattice)
-                )
-        ranked = sorted(new_tokens.values(), key=lambda token: (-token.gain, token.token))
-        return Learnt(assemble(base, cuts, selection, boundary), findings, cuts, selection, ranked)
-
-    def _gain(self, decision: str, lattice: Lattice) -> float:
-        n_pieces = len(pieces_of(self.base.tokenizer, self.base.spell(decision), self.base.byte_level))
-        return (n_pieces - 1) * lattice.decision_uses[decision] * self.options.prices.assistant

@@ -19,7 +19,7 @@ import numpy as np
 import regex
 
 from vocabx_hf.vocabulary.hashing import hash_strings
-from vocabx_hf.vocabulary.jit import Array, compiled
+from vocabx_hf.vocabulary.jit import N_THREADS, Array, compiled, in_threads
 from vocabx_hf.vocabulary.lattice import COPIED, HOLDS_WALL, SOURCE, WALL, Lattice
 
 MINERS = ("word", "line", "sentence", "expression", "structure")
@@ -43,6 +43,7 @@ class Candidates(NamedTuple):
     first: Array
     last: Array
     """A candidate occurs at `positions[first:last]`."""
+    n_documents: Array
     hash: Array
     positions: Array
     deepest: Array
@@ -54,12 +55,23 @@ def mine(lattice: Lattice, min_documents: int) -> Candidates:
     matches = map(_ATOM_CLASS.fullmatch, lattice.atoms)
     classes = np.array([match.lastindex if match else _OTHER for match in matches], np.uint8)
     n_bytes = np.array([len(atom) for atom in encoded], np.int32)
-    positions = np.flatnonzero(lattice.atom).astype(np.int32)
     deepest = np.zeros(len(lattice.atom), np.int32)
-    nodes = _grow(lattice.atom, lattice.document, n_bytes, classes, min_documents, positions, deepest)
-    parent, n_atoms, miner, first, last = nodes.T.copy()
+
+    def grow(thread: int) -> tuple[Array, Array]:
+        starts = np.flatnonzero((lattice.atom % N_THREADS == thread) & (lattice.atom > 0)).astype(np.int32)
+        return starts, _grow(lattice.atom, lattice.document, n_bytes, classes, min_documents, starts, deepest)
+
+    positions, nodes = np.zeros(0, np.int32), np.zeros((6, 1), np.int32)
+    for starts, branch in in_threads(grow):
+        n_before, branch = nodes.shape[1] - 1, branch[1:].T
+        branch[0, branch[0] > 0] += n_before
+        branch[3:5] += len(positions)
+        if n_before:
+            deepest[starts[deepest[starts] > 0]] += n_before
+        positions, nodes = np.concatenate((positions, starts)), np.concatenate((nodes, branch), axis=1)
+    parent, n_atoms, miner, first, last, n_documents = np.ascontiguousarray(nodes)
     hashes = _hash_nodes(lattice.atom, parent, n_atoms, positions, first, *hash_strings(encoded))
-    return Candidates(parent, n_atoms, miner, first, last, hashes, positions, deepest)
+    return Candidates(parent, n_atoms, miner, first, last, n_documents, hashes, positions, deepest)
 
 
 @compiled
@@ -73,7 +85,7 @@ def _grow(
     deepest: Array,
 ) -> Array:
     """Sort `positions` by the atoms that follow, one atom deeper at a time, while a group stays common."""
-    nodes = np.zeros((1024, 5), np.int32)
+    nodes = np.zeros((1024, 6), np.int32)
     n_nodes = 1
     sizes = np.zeros(len(n_bytes), np.int32)
     n_documents = np.zeros(len(n_bytes), np.int32)
@@ -81,9 +93,9 @@ def _grow(
     cursor = np.zeros(len(n_bytes), np.int32)
     followers = np.zeros(len(n_bytes), np.int32)
     spare = np.empty_like(positions)
-    stack = [(0, len(positions), 0, 0, 0)]
+    stack = [(0, len(positions), 0, 0, 0, 0)]
     while stack:
-        first, last, depth, length, node = stack.pop()
+        first, last, depth, length, node, spread = stack.pop()
         n_followers = 0
         for i in range(first, last):
             position = spare[i] = positions[i]
@@ -104,7 +116,7 @@ def _grow(
             if not extends or depth <= _SHORT or miner in (_LINE, _SENTENCE):
                 if n_nodes == len(nodes):
                     nodes = np.concatenate((nodes, np.zeros_like(nodes)))
-                for column, value in enumerate((node, depth, miner, first, last)):
+                for column, value in enumerate((node, depth, miner, first, last, spread)):
                     nodes[n_nodes, column] = value
                 node = n_nodes
                 n_nodes += 1
@@ -113,7 +125,7 @@ def _grow(
         for follower in followers[:n_followers]:
             end, longer = start + sizes[follower], length + n_bytes[follower]
             if follower and n_documents[follower] >= min_documents and longer <= MAX_MACRO_BYTES:
-                stack.append((start, end, depth + 1, longer, node))
+                stack.append((start, end, depth + 1, longer, node, np.int64(n_documents[follower])))
             else:
                 n_documents[follower] = 0
             cursor[follower], sizes[follower], start = start, 0, end

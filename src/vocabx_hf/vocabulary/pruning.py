@@ -10,8 +10,8 @@ import regex
 from vocabx_hf.vocabulary.base import Base
 from vocabx_hf.vocabulary.bpe import Segmentation, Strings
 from vocabx_hf.vocabulary.jit import Array, compiled
-from vocabx_hf.vocabulary.replay import Usage, distinct_documents
 from vocabx_hf.vocabulary.spelling import byte_tokens
+from vocabx_hf.vocabulary.usage import Usage, distinct_documents
 
 
 class Ancestry:
@@ -62,7 +62,7 @@ class Ancestry:
 
     def usage(self, segmentation: Segmentation, pieces: Usage) -> tuple[Array, Array]:
         """The priced uses of each token, counting those on the way to a larger one, and in how many documents."""
-        return token_usage(segmentation, pieces, self.parents, self.longest_first)
+        return _token_usage(segmentation, pieces, self.parents, self.longest_first)
 
     def values(self, weight: Array, n_documents: Array, n_documents_at_start: Array, least_price: float) -> Array:
         """What each token is expected to save on unseen text: one token each time that its merge applies."""
@@ -95,9 +95,14 @@ def _raise_parents(values: Array, parents: Array, longest_first: Array) -> None:
                 values[parent] = max(values[parent], values[token])
 
 
+def token_usage(segmentation: Segmentation, pieces: Usage, n_tokens: int) -> tuple[Array, Array]:
+    """(priced uses, documents) of each token, where it stands in the segmentation itself."""
+    return _token_usage(segmentation, pieces, np.zeros((n_tokens, 2), np.int32), np.zeros(0, np.int64))
+
+
 @compiled
-def token_usage(segmentation: Segmentation, pieces: Usage, parents: Array, handed_down: Array) -> tuple[Array, Array]:
-    """(priced uses, documents) of each token. The tokens in `handed_down` pass theirs on to their parents."""
+def _token_usage(segmentation: Segmentation, pieces: Usage, parents: Array, handed_down: Array) -> tuple[Array, Array]:
+    """The tokens in `handed_down` pass theirs on to their parents."""
     weight = np.zeros(len(parents))
     n_documents = np.zeros(len(parents))
     signature = np.zeros(len(parents), np.uint64)

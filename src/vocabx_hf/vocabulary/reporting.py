@@ -8,27 +8,27 @@ from importlib.metadata import version
 from typing import Any
 
 import numpy as np
-import regex
 
-from vocabx_hf.corpus.document import Document
+from vocabx_hf.corpus.shelf import Shelf
 from vocabx_hf.corpus.split import Corpus
 from vocabx_hf.options import Options
-from vocabx_hf.prices import FIELDS, ModelShape, cost, row_share
+from vocabx_hf.prices import FIELDS, ModelShape, cost, head_factor
 from vocabx_hf.report import ListedToken, Report, Section, saving
 from vocabx_hf.vocabulary.adapted import manifest_of
+from vocabx_hf.vocabulary.base import Base
 from vocabx_hf.vocabulary.checks import token_spans
 from vocabx_hf.vocabulary.learning import MIN_DOCUMENTS, Learnt
 from vocabx_hf.vocabulary.miners import MINERS
 from vocabx_hf.vocabulary.origin import describe_base
 from vocabx_hf.vocabulary.tally import Tally, count_tokens
 
-KINDS = ("subword", *MINERS, "decision")
+KINDS = ("subword", *MINERS, "phrase", "decision")
 _EXCEPTIONS = {
     "crossed_boundaries": "a token crosses from the prompt into the answer",
     "crossed_values": "a token crosses the edge of a protected value",
     "split_decisions": "a decision that training lacked takes several tokens",
 }
-_MAX_TRAINING_ROWS_MEASURED = 2_000
+_MAX_TRAINING_ROWS_MEASURED, _MAX_TRAINING_BYTES_MEASURED = 2_000, 4 << 20
 
 
 @dataclass
@@ -39,21 +39,21 @@ class Reporter:
     corpus: Corpus
     options: Options
     shape: ModelShape | None
-    added: regex.Pattern[str]
+    source: Base
 
     def report(self, example: str | None) -> Report:
         corpus, new_tokens = self.corpus, self.learnt.new_tokens
-        documents = corpus.held_out or corpus.learning[:_MAX_TRAINING_ROWS_MEASURED]
+        documents = corpus.held_out or _first_rows(corpus.learning)
         data = f"{len(documents):,} {'held-out' if corpus.held_out else 'training'} row{'s' * (len(documents) > 1)}"
         training = f"{len(corpus.learning):,} training rows"
         kinds = {self.new.convert_tokens_to_ids(token.token): token.kind for token in new_tokens}
-        tally = count_tokens(documents, self.base, self.new, kinds, self.learnt.findings, self.added)
+        tally = count_tokens(documents, self.base, self.new, kinds, self.learnt.findings, self.source.added_pattern)
         listed = [
             ListedToken(self.new.backend_tokenizer.decode([i]), token.kind, token.uses, token.gain)
             for i, token in zip(kinds, new_tokens, strict=True)
         ]
         costs, sources = self._costs(tally, len(documents))
-        n_rows = len(self.new)
+        n_rows, n_own = len(self.new), self.learnt.n_tokens_by_own_encoder(documents, self.source)
         return Report(
             version=version("vocabx-hf"),
             fingerprint=manifest_of(self.new)["fingerprint"],
@@ -72,6 +72,7 @@ class Reporter:
                 "basis": "measured", "data": data, "requests": len(documents),
                 "total": _pair(tally.before.total(), tally.after.total()),
                 "fields": {name: _pair(tally.before[name], tally.after[name]) for name in FIELDS if tally.before[name]},
+                "encoder": self.learnt.choice.encoder if self.learnt.choice else "base", "by_own_encoder": n_own,
             },
             cost={"basis": "estimated", "data": data, **costs},
             sources={"basis": "estimated", "data": data, "points": sources},
@@ -83,18 +84,18 @@ class Reporter:
                 "basis": "estimated", "data": "the model's config",
                 **_pair(self.shape.n_parameters(self.shape.n_head_rows), self.shape.n_parameters(n_rows)),
             },
-            warnings=self._warnings(tally, data),
+            warnings=self._warnings(tally, data, n_own),
             new_tokens=listed,
         )  # fmt: skip
 
     def _costs(self, tally: Tally, n_requests: int) -> tuple[Section, dict[str, float]]:
         """The cost section, and each source's saving as a share of the cost before."""
-        prices, shape = self.options.prices, self.shape
-        share = row_share(prices, shape)
-        n_dropped = (shape.n_head_rows if shape else len(self.base)) - len(self.new)
-        head_factor = max(1 - (share or 0) * n_dropped, 0) if self.options.method != "none" else 1
-        before, after = cost(tally.before, prices), cost(tally.after, prices, head_factor)
-        fixed = _has_fixed_system_prompt(self.corpus.learning)
+        prices = self.options.prices
+        factor = head_factor(prices, self.shape, len(self.base), len(self.new))
+        if factor is not None and self.options.method == "none":
+            factor = 1
+        before, after = cost(tally.before, prices), cost(tally.after, prices, 1 if factor is None else factor)
+        fixed = _has_fixed_system_prompt(_first_rows(self.corpus.learning))
         saved = dict.fromkeys(KINDS, 0.0)
         for (name, kind), n_tokens in tally.saved.items():
             if not (fixed and name == "system"):
@@ -105,7 +106,7 @@ class Reporter:
         scale = 1000 / n_requests
         section = {
             "prices": asdict(prices),
-            "head_factor": None if share is None else head_factor,
+            "head_factor": factor,
             "per_1000_requests": _pair(round(before * scale), round(after * scale)),
             "fixed_system_saving_per_1000_requests": round(saved["fixed_system"] * scale) if fixed else None,
         }
@@ -113,12 +114,11 @@ class Reporter:
 
     def _curve(self, sources: dict[str, float]) -> list[list[float]]:
         """(rows, share of the cost saved), were the least valuable rows given up one by one."""
-        selection = self.learnt.selection
-        if selection is None:
+        choice = self.learnt.choice
+        if choice is None or choice.row_values is None:
             return []
-        gains = [token.gain for token in (*selection.subwords, *selection.macros.values())]
-        values = np.sort(np.concatenate((selection.kept_values[np.isfinite(selection.kept_values)], gains)))
-        lost = np.concatenate(([0], np.cumsum(values))) / (selection.cost_before or 1)
+        values = np.sort(choice.row_values)[: len(self.new) - 1]
+        lost = np.concatenate(([0], np.cumsum(values)))
         n_rows, final_saving = len(self.new), sum(sources.values()) - sources["head"]
         sizes = np.unique(np.geomspace(n_rows - len(values), n_rows, 40).round().astype(int))
         points = [[int(size), round(float(final_saving - lost[n_rows - size]), 5)] for size in sizes]
@@ -145,7 +145,7 @@ class Reporter:
             before = [piece for token in after for piece in split_text(self.base, token)]
         return {"from_user": bool(text), "before": before, "after": after}
 
-    def _warnings(self, tally: Tally, data: str) -> list[str]:
+    def _warnings(self, tally: Tally, data: str, n_own: int | None) -> list[str]:
         warnings = [
             f"In {data}, {text} {tally.exceptions[name]:,} times."
             for name, text in _EXCEPTIONS.items()
@@ -157,13 +157,25 @@ class Reporter:
             )
         if self.options.method != "none" and saving(_pair(tally.before.total(), tally.after.total())) < 0.01:
             warnings.append(
-                f"The new vocabulary saves under 1% of the tokens. With preset={self.options.preset!r} a token must "
+                f"The new vocabulary saves under 1% of the tokens. With preset={self.options.preset!r} a macro must "
                 f"stand in {MIN_DOCUMENTS[self.options.preset]} distinct rows: add data, or raise the budgets."
+            )
+        if n_own:
+            warnings.append(
+                f"`tokenizers` cannot run this method's own encoder, so the file holds the closest that it can. In "
+                f"{data}, the file gives {tally.after.total():,} tokens and the method's own {n_own:,}: a difference "
+                f"of {tally.after.total() / n_own - 1:+.2%}."
+            )
+        if self.corpus.n_spelling_special:
+            warnings.append(
+                f"Rows whose own text spells a special token: {self.corpus.n_spelling_special:,}. It is read as that "
+                "token, as in the base, and is part of no new one. Escape it if it is meant as plain text."
             )
         if self.options.preset == "max" and self.options.method != "none":
             warnings.append(
                 "preset='max' admits tokens that are too rare for a fine-tune to learn, and lets them start and end "
-                "inside numbers. Compare the trained model with a control before serving it."
+                "inside numbers, camelCase and scripts without spaces. "
+                "Compare the trained model with a control before serving it."
             )
         return warnings
 
@@ -178,6 +190,10 @@ def _pair(before: float, after: float) -> Section:
     return {"before": before, "after": after}
 
 
-def _has_fixed_system_prompt(documents: list[Document]) -> bool:
+def _first_rows(documents: Shelf) -> Shelf:
+    return documents[:_MAX_TRAINING_ROWS_MEASURED].split(_MAX_TRAINING_BYTES_MEASURED)[0]
+
+
+def _has_fixed_system_prompt(documents: Shelf) -> bool:
     prompts = Counter(text for document in documents for name, text in document.parts[:1] if name == "system")
     return any(n >= 0.9 * len(documents) for n in prompts.values())

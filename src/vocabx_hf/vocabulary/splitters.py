@@ -6,8 +6,8 @@ from typing import Any
 
 from tokenizers import Regex, pre_tokenizers
 
+from vocabx_hf.corpus.patterns import escape
 from vocabx_hf.errors import VocabXError
-from vocabx_hf.vocabulary.patterns import escape
 from vocabx_hf.vocabulary.probes import probe_texts
 
 _BYTE_LEVEL = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"

@@ -10,12 +10,12 @@ from typing import Any
 
 import regex
 
-from vocabx_hf.corpus.document import Document
 from vocabx_hf.corpus.protect import Finding, answer_values
+from vocabx_hf.corpus.shelf import Shelf
 from vocabx_hf.progress import track
 from vocabx_hf.vocabulary.checks import token_spans
 
-_BATCH = 32
+_BATCH_BYTES = 1 << 19
 Spans = list[tuple[int, int]]
 
 
@@ -29,7 +29,7 @@ class Tally:
 
 
 def count_tokens(
-    documents: Sequence[Document],
+    documents: Shelf,
     base: Any,
     new: Any,
     kinds: Mapping[int, str],
@@ -39,20 +39,19 @@ def count_tokens(
     """`kinds` gives the kind of each new token, by id."""
     tally = Tally()
     protected = {finding.key: finding.kind for finding in findings if finding.is_protected}
-    firsts = range(0, len(documents), _BATCH)
-    for first in track(firsts, "Measuring", len(firsts)):
-        batch = documents[first : first + _BATCH]
+    batches = documents.batches(_BATCH_BYTES)
+    for batch in map(list, track(batches, "Measuring", len(batches))):
         texts = [document.text for document in batch]
         for document, (_, old_spans), (ids, spans) in zip(
             batch, token_spans(base, texts), token_spans(new, texts), strict=True
         ):
             old_ends, ends = [end for _, end in old_spans], [end for _, end in spans]
             for name, start, end in document.spans():
-                tally.before[name] += _n_ending_in(old_ends, start, end)
-                tally.after[name] += _n_ending_in(ends, start, end)
+                tally.before[name] += n_ending_in(old_ends, start, end)
+                tally.after[name] += n_ending_in(ends, start, end)
                 for i in range(bisect_right(ends, start), bisect_right(ends, end)):
                     if ids[i] in kinds:
-                        tally.saved[name, kinds[ids[i]]] += _n_ending_in(old_ends, *spans[i]) - 1
+                        tally.saved[name, kinds[ids[i]]] += n_ending_in(old_ends, *spans[i]) - 1
             for start, _ in document.answers():
                 tally.exceptions["crossed_boundaries"] += _crosses(spans, start) and not _crosses(old_spans, start)
             for origin, value in answer_values(document, added) if protected else ():
@@ -62,7 +61,7 @@ def count_tokens(
     return tally
 
 
-def _n_ending_in(ends: list[int], start: int, end: int) -> int:
+def n_ending_in(ends: list[int], start: int, end: int) -> int:
     return bisect_right(ends, end) - bisect_right(ends, start)
 
 

@@ -8,48 +8,48 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
+from vocabx_hf.corpus.patterns import END, START, trie
 from vocabx_hf.vocabulary.base import Base
+from vocabx_hf.vocabulary.choice import Choice
 from vocabx_hf.vocabulary.cuts import Cuts
-from vocabx_hf.vocabulary.patterns import END, START, trie
-from vocabx_hf.vocabulary.selection import Selection
+from vocabx_hf.vocabulary.spelling import byte_tokens
 from vocabx_hf.vocabulary.splitters import steps_of
 
 
-def assemble(base: Base, cuts: Cuts, selection: Selection, boundary: str) -> Tokenizer:
-    """Rows are in this order: kept tokens, subwords, macros, decisions, and added tokens that the BPE lacks."""
-    tokens = [token for token, kept in zip(base.tokens, selection.kept.tolist(), strict=True) if kept]
-    tokens += [new.token for new in (*selection.subwords, *selection.macros.values())]
-    tokens += map(base.spell, sorted(cuts.decisions))
-    vocab = {token: i for i, token in enumerate(dict.fromkeys(tokens))}
+def assemble(base: Base, cuts: Cuts, choice: Choice, boundary: str) -> Tokenizer:
+    """Rows are in this order: the method's tokens, decisions, and added tokens that those lack."""
+    vocab = {
+        token: i for i, token in enumerate(dict.fromkeys([*choice.tokens, *map(base.spell, sorted(cuts.decisions))]))
+    }
     ids = dict(vocab)
     for token in base.added:
         ids.setdefault(token["content"], len(ids))
-
-    base_merges = base.merges[base.merges_within(selection.kept)].tolist()
-    merges = [(base.tokens[left], base.tokens[right]) for left, right, _ in base_merges] + selection.merges
+    model = {**base.spec["model"], "vocab": vocab, "merges": choice.merges, "ignore_merges": True, "dropout": None}
+    if choice.encoder == "fewest_tokens":
+        model = _fewest_tokens(base, list(vocab))
     spec = {
         **base.spec,
         "added_tokens": [{**token, "id": ids[token["content"]]} for token in base.added],
-        "pre_tokenizer": {
-            "type": "Sequence",
-            "pretokenizers": _pre_tokenizers(base, cuts, selection, boundary),
-        },
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": _pre_tokenizers(base, cuts, choice, boundary)},
         "post_processor": _renumbered(base.spec["post_processor"], ids),
-        "model": {
-            **base.spec["model"],
-            "vocab": vocab,
-            "merges": merges,
-            "ignore_merges": True,
-            "dropout": None,
-        },
+        "model": model,
     }
     return Tokenizer.from_str(json.dumps(spec))
 
 
-def _pre_tokenizers(base: Base, cuts: Cuts, selection: Selection, boundary: str) -> list[dict[str, Any]]:
-    words = [base.pattern]
-    if selection.macros:
-        words.insert(0, f"{boundary}{trie(selection.macros)}{boundary}")
+def _fewest_tokens(base: Base, tokens: list[str]) -> dict[str, Any]:
+    """Unigram with equal scores. It falls back to bytes only if it has an unknown token, which it then never writes."""
+    unknown = None if base.byte_level else tokens.index(byte_tokens(False)[0xFF])
+    vocab = [[token, -1.0] for token in tokens]
+    return {"type": "Unigram", "unk_id": unknown, "vocab": vocab, "byte_fallback": not base.byte_level}
+
+
+def _pre_tokenizers(base: Base, cuts: Cuts, choice: Choice, boundary: str) -> list[dict[str, Any]]:
+    words = [choice.pattern or base.pattern]
+    if choice.encoder == "across_words":
+        words = [] if base.byte_level else ["<(?=0x)"]  # No piece may spell a fallback byte.
+    if choice.macros:
+        words.insert(0, f"{boundary}{trie(choice.macros)}{boundary}")
     if cuts.decisions:
         # Only as a whole piece, so that the grade 120 does not change how 120 splits elsewhere.
         words.insert(0, f"{START}{trie(cuts.decisions)}{END}")

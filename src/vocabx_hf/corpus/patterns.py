@@ -10,6 +10,11 @@ from os.path import commonprefix
 
 START = r"(?<![\s\S])"
 END = r"(?![\s\S])"
+# The letters of Thai, Lao, Myanmar, Khmer, kana and Han. The engines share no names for scripts.
+UNSPACED = (
+    "[\u0e01-\u0e30\u0e40-\u0e46\u0e8c-\u0ea3\u0e81\u0e82\u0e84\u0e87\u0e88\u0e8a\u0ea5\u0ea7-\u0eb0"
+    "\u0ec0-\u0ec4\u1000-\u102a\u1780-\u17b3\u3041-\u3096\u30a1-\u30fa\u30fc\u3400-\u4dbf\u4e00-\u9fff]"
+)
 NEVER = r"[^\s\S]"
 
 _ESCAPES = {ord(character): "\\" + character for character in r"\.^$|?*+()[]{}"} | {
@@ -17,14 +22,18 @@ _ESCAPES = {ord(character): "\\" + character for character in r"\.^$|?*+()[]{}"}
 }
 
 
-def boundary(within_numbers: bool) -> str:
+def boundary(fine: bool) -> str:
     """Matches, with no width, where a macro may start or end.
 
     That is never inside a word, before a combining mark, between a space and the word or mark that it leads,
-    or inside a run of spaces; and between digits only if `within_numbers`.
+    or inside a run of spaces. If `fine`, it may also be between digits, before the capital in camelCase, and on
+    either side of a character of a script without spaces.
     """
-    digits = "" if within_numbers else r"|(?<=\p{N})\p{N}"
-    return rf"(?!(?<=[\p{{L}}\p{{M}}])\p{{L}}|\p{{M}}{digits}|(?<= )(?:[^\s \p{{N}}]|  ))"
+    in_word, after_space = r"(?<=[\p{L}\p{M}])\p{L}", r"(?<= )(?:[^\s \p{N}]|  )"
+    if not fine:
+        return rf"(?!{in_word}|\p{{M}}|(?<=\p{{N}})\p{{N}}|{after_space})"
+    in_word += rf"(?<!\p{{Ll}}\p{{Lu}}|{UNSPACED}[\s\S])"
+    return rf"(?!(?:{in_word}|{after_space})(?<!{UNSPACED})|\p{{M}})"
 
 
 def escape(text: str) -> str:
