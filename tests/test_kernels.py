@@ -11,6 +11,7 @@ import toys
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import Regex, pre_tokenizers
+
 from vocabx_hf.corpus import patterns
 from vocabx_hf.options import Options
 from vocabx_hf.vocabulary.atoms import Atomiser
@@ -18,10 +19,10 @@ from vocabx_hf.vocabulary.base import Base
 from vocabx_hf.vocabulary.bpe import Strings
 from vocabx_hf.vocabulary.cuts import Cuts
 from vocabx_hf.vocabulary.lattice import Layout, gather
-from vocabx_hf.vocabulary.probes import probe_texts
 from vocabx_hf.vocabulary.learning import Learner
 from vocabx_hf.vocabulary.merging import Rule, learn_merges
 from vocabx_hf.vocabulary.miners import MINERS, mine
+from vocabx_hf.vocabulary.probes import probe_texts
 from vocabx_hf.vocabulary.replay import Replayer
 from vocabx_hf.vocabulary.traits import traits_of
 from vocabx_hf.vocabulary.usage import Usage, base_path

@@ -68,7 +68,9 @@ def test_a_candidate_that_the_sample_lacks_is_estimated_from_its_like(base):
     assert estimate.saving[unseen].sum() == pytest.approx(exact.saving[unseen].sum(), rel=0.3)
 
 
-@pytest.mark.parametrize("effort", [Effort(sampled_from_bytes=0), Effort(mined_bytes=120_000)], ids=["sampled", "counted"])
+@pytest.mark.parametrize(
+    "effort", [Effort(sampled_from_bytes=0), Effort(mined_bytes=120_000)], ids=["sampled", "counted"]
+)
 def test_the_estimator_comes_close_to_exact_counting(base, effort):
     def n_tokens(effort):
         learnt = Learner(base, Options(preset="max", vocab_size=1024), None).learn(toys.shelf(TEXTS[100:]), [], effort)

@@ -58,7 +58,7 @@ def test_fvt_gives_a_new_token_the_plain_mean_of_its_pieces():
 
 
 def test_mwt_takes_the_commonest_n_grams_and_matches_them_left_to_right():
-    new, rows, _ = learn(["x a b"] * 4 + ["y b c"] * 3 + ["z a b", "w b c", "v a b"], 2, method="mwt")
+    new, rows, _ = learn([f"{x} a b" for x in "pqrst"] + [f"{x} b c" for x in "uvwx"] + ["y d e"] * 2, 2, method="mwt")
     assert sorted(rows) == [" a b", " b c"]
     assert new.encode(" a b c").tokens == ["ĠaĠb", "Ġ", "c"]
 
@@ -154,7 +154,10 @@ def test_two_phase_boundless_bpe_equals_one_pass(seed):
 @pytest.mark.parametrize(("method", "max_macros"), SETTINGS)
 def test_every_method_gives_a_folder_that_stock_loaders_read(method, max_macros, style, tmp_path):
     base = toys.tokenizer(style)
-    model, rows = toys.model(base), toys.tickets() + toys.prose() + [f"{i}{text}" for text in toys.AWKWARD for i in "ab"]
+    model, rows = (
+        toys.model(base),
+        toys.tickets() + toys.prose() + [f"{i}{text}" for text in toys.AWKWARD for i in "ab"],
+    )
     trainer = VocabXTokenizerTrainer(base, method=method, max_macros=max_macros, vocab_size=1024, preset="max")
     new = trainer.train_from_iterator(rows)
     resize_and_remap_embeddings(model, base, new).save_pretrained(tmp_path)

@@ -80,9 +80,9 @@ def test_private_strings_are_found_whole_as_people_and_json_write_them(preset, b
 @given(
     parts=st.lists(
         st.sampled_from([
-            "jo@example.org", "sk-" + "a1" * 12, "Bearer " + "x" * 20, "+1 (555) 010-9999", "０１２３４５６７８", "API_Key=hunter22",
-            "aB3dE5fG7hI9jK1lM", "https://jo:pw@host", "-----BEGIN PRIVATE KEY-----\nabc\ndef\n", "-----END", "\n", " ",
-            "İ plain words " * 6, "12",
+            "jo@example.org", "sk-" + "a1" * 12, "Bearer " + "x" * 20, "+1 (555) 010-9999", "０１２３４５６７８",
+            "API_Key=hunter22", "aB3dE5fG7hI9jK1lM", "https://jo:pw@host", "-----END", "\n", " ", "12",
+            "-----BEGIN PRIVATE KEY-----\nabc\ndef\n", "İ plain words " * 6,
         ]),
         max_size=12,
     )

@@ -54,6 +54,8 @@ class Atomiser:
     def __init__(self, pattern: str, fine: bool) -> None:
         """`fine` is as in `patterns.boundary`."""
         self._search, self._fine = regex.compile(pattern).search, fine
+        # Gemma's pattern takes a run of digits and punctuation as one piece.
+        self._broad = [_OTHER if kind == _DIGIT and self._piece_end("1.", 0, 2) == 2 else kind for kind in _BROAD]
         self._atoms, self._contexts, self._steps = Numbering(), Numbering(), Numbering()
         self.atoms: list[str] = []
         self._piece_numbers: dict[str, int] = {}
@@ -99,7 +101,7 @@ class Atomiser:
         if contraction := _CONTRACTION.match(atom):
             shape = contraction[0] + shape * (contraction[0] != atom)
         self._shapes.append(self._shape_numbers.setdefault(shape, len(self._shape_numbers)))
-        first, last = (_BROAD[_classes()[ord(end or "!")]] for end in (atom[:1], atom[-1:]))
+        first, last = (self._broad[_classes()[ord(end or "!")]] for end in (atom[:1], atom[-1:]))
         self._kinds.append(first << 8 | last)
 
     def _piece_end(self, text: str, at: int, limit: int) -> int:

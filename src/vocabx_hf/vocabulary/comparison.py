@@ -23,7 +23,7 @@ from vocabx_hf.vocabulary.start import Start
 from vocabx_hf.vocabulary.tally import n_ending_in
 
 # Of the ceiling, the share that SuperBPE does best to spend across words, on validation text.
-_TUNED_SUPERBPE_SHARE = 0.85
+_TUNED_SUPERBPE_SHARE = 0.7
 
 
 def compare(start: Start, rows: Iterable[Any], eval_rows: Iterable[Any] | None, methods: Sequence[str] = ()) -> Section:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import heapq
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -103,7 +103,8 @@ def _learn(
         if places[at].pair >= 0:
             n_pairs = _link(places, at, places[at].pair, pairs, n_pairs, links, n_links, usage.weight)
             n_links += 1
-    heap, waiting, made = [(0.0, -1, -1)], [(len(rivals.gains) + 2, -1)], {np.uint64(0)}
+    heap, made = [(0.0, -1, -1)], {np.uint64(0)}
+    waiting: list[tuple[Any, int]] = [(len(rivals.gains) + 2, -1)]
     merges, gains = np.empty((len(traits.hash) - n_tokens, 2), np.int64), np.empty(len(traits.hash) - n_tokens)
     beside = np.full((len(traits.hash), 2), -1, np.int32)
 
@@ -148,7 +149,7 @@ def _learn(
 
 
 @compiled
-def _link(places: Array, at: int, pair: int, pairs: Array, n_pairs: int, links: Array, link: int, weight: Array) -> int:
+def _link(places: Array, at: int, pair: Any, pairs: Array, n_pairs: int, links: Array, link: int, weight: Array) -> int:
     """Note that a pair, which may be the next new one, stands at a place. Returns the number of pairs."""
     if pair == n_pairs:
         pairs[pair].weight, pairs[pair].link = 0, -1

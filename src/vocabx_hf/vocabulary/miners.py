@@ -13,7 +13,7 @@ An expression or a structure of more than four atoms is taken only if it cannot 
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import regex
@@ -93,7 +93,7 @@ def _grow(
     cursor = np.zeros(len(n_bytes), np.int32)
     followers = np.zeros(len(n_bytes), np.int32)
     spare = np.empty_like(positions)
-    stack = [(0, len(positions), 0, 0, 0, 0)]
+    stack: list[tuple[Any, ...]] = [(0, len(positions), 0, 0, 0, 0)]
     while stack:
         first, last, depth, length, node, spread = stack.pop()
         n_followers = 0

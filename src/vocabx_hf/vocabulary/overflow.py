@@ -104,7 +104,10 @@ def _descend(atom: Array, edges: Array, known: Array, starts: Array, n_atoms: Ar
     deepest = np.zeros(len(atom), np.int32)
     for at in range(len(atom)):
         depth = 0
-        while (child := number_of(edges, mixed(mixed(SEED, deepest[at]), atom[at + depth]))) > 0:
+        while True:
+            child = number_of(edges, mixed(mixed(SEED, deepest[at]), atom[at + depth]))
+            if child <= 0:
+                break
             depth += 1
             while depth < n_atoms[child] and atom[at + depth] == known[starts[child] + depth]:
                 depth += 1

@@ -23,11 +23,11 @@ from vocabx_hf.vocabulary.methods.task import Task
 from vocabx_hf.vocabulary.methods.word_bpe import WordBpe
 from vocabx_hf.vocabulary.traits import traits_of
 
-_ELIGIBLE = regex.compile(r"[ _']*\p{L}[\p{L}\p{M}]*")
-# Tried before the base's pattern, so that it takes scripts without spaces a character at a time.
-_BY_CHARACTER = (
+_ELIGIBLE = regex.compile(r"\p{L}")
+# Tried before the base's pattern: scripts without spaces go a character at a time, and digits by threes.
+_OWN_WORDS = (
     rf" ?{UNSPACED}\p{{M}}*|[^\r\n\p{{L}}\p{{N}}]?(?:(?!{UNSPACED})\p{{L}}){{1,64}}(?={UNSPACED})"
-    rf"|[^\r\n\p{{L}}\p{{N}}](?={UNSPACED})"
+    rf"|[^\r\n\p{{L}}\p{{N}}](?={UNSPACED})|\p{{N}}{{1,3}}"
 )
 _PRIVATE_USE = 0x10000
 
@@ -41,7 +41,7 @@ class Trained(NamedTuple):
 
 def train(task: Task) -> Trained:
     base = task.base
-    counts = task.count(_ELIGIBLE.fullmatch, f"{_BY_CHARACTER}|{base.pattern}")
+    counts = task.count(_ELIGIBLE.search, f"{_OWN_WORDS}|{base.pattern}")
     bpe, runs = WordBpe(task, counts), counts.runs
     tokens, starts = bpe.encode(len(bpe.merges))
     n_merges_to_whole = np.maximum(tokens[starts[:-1]] - bpe.n_base + 1, 0)
@@ -57,7 +57,7 @@ def train(task: Task) -> Trained:
 
 def choose(task: Task) -> Choice:
     counts, bpe, supermerges = trained = train(task)
-    n_merges, pattern = supermerges.n_rivals, f"{_BY_CHARACTER}|{task.base.pattern}"
+    n_merges, pattern = supermerges.n_rivals, f"{_OWN_WORDS}|{task.base.pattern}"
     superwords = listed(supermerges, list(map(task.base.spell, counts.words)), counts.runs.usage, "phrase")
     return Choice(
         bpe.tokens(n_merges) + [new.token for new in superwords],

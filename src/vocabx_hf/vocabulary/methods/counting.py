@@ -71,10 +71,10 @@ def count(documents: Shelf, layout: Layout, joins: Callable[[str], object] | Non
         opens_step = np.diff(at, prepend=-1) > 0
         frozen = word_protected | np.roll(word_protected, 1) | (opens_step & (block.marks[at] & (WALL | COPIED) > 0))
         flagged = (2 * words + frozen).astype(np.int32)
-        runs, firsts = numbering.add(keys_of_runs(flagged, starts, ends))
+        numbers, firsts = numbering.add(keys_of_runs(flagged, starts, ends))
         members.append(flagged[gather(np.column_stack((starts, ends)).ravel(), 2 * firsts)])
         lengths.append((ends - starts)[firsts])
-        run_tally.add(runs, document[starts], len(numbering))
+        run_tally.add(numbers, document[starts], len(numbering))
 
     flagged = np.concatenate(members)
     sequences = Segmentation(flagged >> 1, np.cumsum(np.concatenate(lengths)))

@@ -14,7 +14,7 @@ from vocabx_hf.vocabulary.methods.task import Task
 from vocabx_hf.vocabulary.miners import MAX_MACRO_BYTES
 from vocabx_hf.vocabulary.pruning import token_usage
 
-MAX_WORDS = 3
+MAX_WORDS = 5
 
 
 def choose(task: Task) -> Choice:
