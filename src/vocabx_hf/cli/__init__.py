@@ -1,5 +1,7 @@
 """The `vocabx` command. Each command imports what it needs when it runs, so that `--help` is quick."""
 
+import atexit
+import gc
 import io
 import os
 import sys
@@ -38,6 +40,10 @@ def main() -> None:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     if isinstance(sys.stdout, io.TextIOWrapper):  # Not every terminal has arrows, or the users' alphabet.
         sys.stdout.reconfigure(errors="replace")
+    if sys.argv[1:2] in (["analyze"], ["build"], ["compare"]):
+        # A vocabulary is millions of small objects with no cycles. Scanning them, then and at exit, takes seconds.
+        gc.set_threshold(1_000_000)
+        atexit.register(gc.freeze)
     try:
         app()
     except (VocabXError, OSError) as error:

@@ -149,7 +149,7 @@ def _learn(
 
 
 @compiled
-def _link(places: Array, at: int, pair: Any, pairs: Array, n_pairs: int, links: Array, link: int, weight: Array) -> int:
+def _link(places: Array, at: Any, pair: Any, pairs: Array, n_pairs: int, links: Array, link: int, weight: Array) -> int:
     """Note that a pair, which may be the next new one, stands at a place. Returns the number of pairs."""
     if pair == n_pairs:
         pairs[pair].weight, pairs[pair].link = 0, -1

@@ -25,7 +25,7 @@ class Effort:
     miners: tuple[str, ...] = MINERS
     mined_bytes: int = 64 << 20
     """Every new token is spelt somewhere in this much of the corpus. The rest is counted."""
-    sampled_from_bytes: int = 4 << 20
+    sampled_from_bytes: int = 32 << 20
     sample_share: float = 0.1
     min_sample_gain: float = 20
     """Rounds are estimated until a token at the threshold would save fewer tokens than this in the sample."""

@@ -38,9 +38,12 @@ def assemble(base: Base, cuts: Cuts, choice: Choice, boundary: str) -> Tokenizer
 
 
 def _fewest_tokens(base: Base, tokens: list[str]) -> dict[str, Any]:
-    """Unigram with equal scores. It falls back to bytes only if it has an unknown token, which it then never writes."""
+    """Unigram, with scores that differ only enough to give ties to the earlier rows. Whole numbers survive JSON.
+
+    It falls back to bytes only if it has an unknown token, which it then never writes.
+    """
     unknown = None if base.byte_level else tokens.index(byte_tokens(False)[0xFF])
-    vocab = [[token, -1.0] for token in tokens]
+    vocab = [[token, -1e8 - row] for row, token in enumerate(tokens)]
     return {"type": "Unigram", "unk_id": unknown, "vocab": vocab, "byte_fallback": not base.byte_level}
 
 
