@@ -4,7 +4,7 @@ BIN := .venv/bin
 READY := .venv/ready
 OLDEST := .venv/oldest
 
-.PHONY: demo test lint test-oldest test-browser test-vllm model-card
+.PHONY: demo test lint test-oldest test-browser test-vllm test-wheel model-card
 
 demo: $(READY)
 	$(BIN)/vocabx demo -o out/demo
@@ -31,9 +31,15 @@ test-browser: $(READY)
 test-vllm: $(READY) .venv-vllm/ready
 	VOCABX_VLLM_PYTHON=$(CURDIR)/.venv-vllm/bin/python $(BIN)/pytest -m vllm
 
+test-wheel: $(READY)
+	rm -rf out/wheel
+	$(BIN)/pip wheel --quiet --no-deps --wheel-dir out/wheel .
+	.ci/install file://$(CURDIR)/$$(ls out/wheel/*.whl)
+
 model-card: demo
 	mkdir -p model_cards/demo
 	cp out/demo/README.md out/demo/vocabx_* model_cards/demo/
+	$(BIN)/python model_cards/picture.py out/demo > model_cards/tokens.svg
 
 # Torch goes first, pinned. TORCH_FLAGS can point pip at an index of CPU-only builds.
 $(READY): pyproject.toml

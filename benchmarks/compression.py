@@ -1,63 +1,45 @@
-"""Run `vocabx build` on each corpus, beside a word-level BpeTrainer, and print a table.
+"""Run `vocabx build` with Qwen3's tokenizer on each corpus, beside `tokenizers`' BpeTrainer, and print the tables.
 
-python benchmarks/compression.py CORPORA TOKENIZER [NAME:PRESET ...]
-
-CORPORA holds a folder for each corpus, with train.jsonl.gz and test.jsonl.gz. Each time is that of a whole process.
+python benchmarks/compression.py CORPORA DEBIAN_CORPORA TOKENIZER
 """
 
-import json
-import os
-import subprocess
 import sys
-import tempfile
-import time
-from pathlib import Path
+
+from running import build, peer, percent, print_table, splits, stored
 
 from vocabx_hf.prices import Prices, cost
-from vocabx_hf.report import saving
 
-RUNS = [
-    *(f"{name}:max" for name in ("contracts", "medical", "science", "news", "python_code", "verdicts", "essays_pt")),
-    *(f"{name}:safe" for name in ("intents", "essays_pt", "tool_calls", "verdicts")),
-]
-PEER = """
-import gzip, json, sys
-from tokenizers import Tokenizer, trainers
-rows = map(json.loads, gzip.open(sys.argv[2], "rt", encoding="utf-8"))
-texts = (row.get("text") or json.dumps(row, ensure_ascii=False) for row in rows)
-Tokenizer.from_file(sys.argv[1]).train_from_iterator(texts, trainers.BpeTrainer(vocab_size=65536, show_progress=False))
-"""
+CORPORA = ("contracts", "medical", "science", "news", "python_code", "verdicts", "essays_pt")
+MANUALS = ("reference_de", "reference_ja", "reference_zh", "manpages_de", "manpages_ja", "manpages_ru", "manpages_zh")
+TASKS = ("intents", "essays_pt", "tool_calls", "verdicts", "news_open")
 
 
-def timed(*command):
-    """(standard output, seconds, peak memory in GB)."""
-    start = time.monotonic()
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
-        output = process.stdout.read()
-        _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        sys.exit(f"{command[0]} failed")
-    return output, time.monotonic() - start, usage.ru_maxrss / 1e6
+def fields_of(corpora, name, tokenizer, preset):
+    train, test = splits(corpora, name)
+    flags = ["--eval-data", test, "--preset", preset]
+    return stored("compression", f"{name} {preset}", lambda: build(tokenizer, train, *flags)["tokens"]["fields"])
 
 
-def main(corpora, tokenizer, *runs):
-    print("| Corpus | Preset | Tokens saved | Answer tokens saved | Cost saved | Seconds | BpeTrainer's | Peak GB |")
-    print("| --- | --- | ---: | ---: | ---: | ---: | ---: | ---: |")
-    for name, preset in (run.split(":") for run in runs or RUNS):
-        train, test = (Path(corpora, name, f"{split}.jsonl.gz") for split in ("train", "test"))
-        with tempfile.TemporaryDirectory() as folder:
-            flags = ["--model", tokenizer, "--data", train, "--eval-data", test, "--preset", preset, "-o", folder]
-            output, seconds, peak = timed(Path(sys.executable).with_name("vocabx"), "build", *flags, "--json")
-        _, peer_seconds, _ = timed(sys.executable, "-c", PEER, Path(tokenizer, "tokenizer.json"), train)
-        tokens = json.loads(output)["tokens"]
-        fields = tokens["fields"]
-        costs = {side: cost({f: pair[side] for f, pair in fields.items()}, Prices()) for side in ("before", "after")}
-        answers = f"{saving(fields['assistant']):.1%}" if "assistant" in fields else ""
-        print(
-            f"| `{name}` | {preset} | {saving(tokens['total']):.1%} | {answers} | {saving(costs):.1%} | "
-            f"{seconds:.0f} | {peer_seconds:.1f} | {peak:.1f} |",
-            flush=True,
-        )
+def saved(fields, prices):
+    return percent({side: cost({f: pair[side] for f, pair in fields.items()}, prices) for side in ("before", "after")})
+
+
+def against_cross_word_bpe(corpora, name, tokenizer):
+    ours = saved(fields_of(corpora, name, tokenizer, "max"), Prices())
+    theirs = stored("compression", f"{name} peer", lambda: float(peer("across", tokenizer, *splits(corpora, name))[0]))
+    return f"`{name}`", f"{100 * theirs:.1f}", f"{ours:.1f}"
+
+
+def with_defaults(corpora, name, tokenizer):
+    fields = fields_of(corpora, name, tokenizer, "safe")
+    by_field = (f"{percent(fields[field]):.1f}" if field in fields else "" for field in ("assistant", "user", "system"))
+    return f"`{name}`", *by_field, f"{saved(fields, Prices(assistant=1)):.1f}"
+
+
+def main(corpora, debian, tokenizer):
+    print_table(["Corpus", "Answers", "User", "System", "All"], (with_defaults(corpora, n, tokenizer) for n in TASKS))
+    runs = [*((corpora, name) for name in CORPORA), *((debian, name) for name in MANUALS)]
+    print_table(["Corpus", "Cross-word BPE", "Ours"], (against_cross_word_bpe(*run, tokenizer) for run in runs))
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """Baselines from `tokenizers`' own BpeTrainer, each run as a process of its own.
 
 python benchmarks/peers.py words TOKENIZER TRAIN           train on the base's words, to be timed
-python benchmarks/peers.py across TOKENIZER TRAIN TEST     train across words, and print the share of tokens saved
+python benchmarks/peers.py across TOKENIZER TRAIN TEST     train across words, and print the share of cost saved
 """
 
 import gzip
@@ -15,10 +15,16 @@ N_ROWS = 65_536
 PART = 4_000
 
 
-def texts(path):
+def priced(path):
+    """Each text or message, and the price of its tokens."""
     with (gzip.open if path.endswith(".gz") else open)(path, "rt", encoding="utf-8") as lines:
         for row in map(json.loads, lines):
-            yield from [row["text"]] if "text" in row else (message["content"] for message in row["messages"])
+            for message in row.get("messages") or [{"role": "text", "content": row["text"]}]:
+                yield message["content"], 7.4 if message["role"] == "assistant" else 1
+
+
+def texts(path):
+    return (text for text, _ in priced(path))
 
 
 def main(kind, tokenizer, train, test=None):
@@ -34,7 +40,8 @@ def main(kind, tokenizer, train, test=None):
         (text[at : at + PART] for text in texts(train) for at in range(0, len(text), PART)), trainer
     )
     before, after = (
-        sum(map(len, each.encode_batch_fast(list(texts(test)), add_special_tokens=False))) for each in (base, new)
+        sum(price * len(each.encode(text, add_special_tokens=False)) for text, price in priced(test))
+        for each in (base, new)
     )
     print(1 - after / before)
 

@@ -54,6 +54,16 @@ def test_the_trie_matches_the_longest_string(strings, text):
     assert (match and match[0]) == max((s for s in strings if text.startswith(s)), key=len, default=None)
 
 
+def test_the_trie_narrows_a_large_alphabet_and_still_matches_the_longest_string():
+    generator, alphabet = random.Random(0), "a -" + "".join(map(chr, range(0x4E00, 0x4E40)))
+    strings = {"".join(generator.choices(alphabet, k=generator.randint(1, 3))) for _ in range(3000)}
+    pattern = regex.compile(patterns.trie(strings))
+    assert "(?=[" in pattern.pattern
+    for text in ("".join(generator.choices(alphabet, k=3)) for _ in range(2000)):
+        match = pattern.match(text)
+        assert (match and match[0]) == next((text[:n] for n in (3, 2, 1) if text[:n] in strings), None)
+
+
 @pytest.mark.parametrize("fine", [False, True])
 @given(text=CHARACTERS)
 @settings(max_examples=400)

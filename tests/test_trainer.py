@@ -6,7 +6,7 @@ from collections import Counter
 
 import pytest
 import toys
-from tokenizers import Tokenizer, models
+from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
 from vocabx_hf import Prices, VocabXError, VocabXTokenizerTrainer
 from vocabx_hf.corpus import shapes
@@ -232,6 +232,18 @@ def test_max_learns_phrases_inside_clauses_without_spaces():
     rows = [f"{a}软件包(1)管理{b}。" for a, b in (generator.sample("天地人日月水火山川田", 2) for _ in range(300))]
     new, _ = train(rows, preset="max")
     assert len(new.tokenize("软件包(1)管理")) == 1
+    assert new.tokenize("鱼鸟软件包(1)管理")[-1:] == new.tokenize("软件包(1)管理")
+
+
+def test_max_keeps_the_bases_words_in_scripts_without_spaces():
+    learner = toys.tokenizer().backend_tokenizer
+    bpe = trainers.BpeTrainer(initial_alphabet=pre_tokenizers.ByteLevel.alphabet(), show_progress=False)
+    learner.train_from_iterator(["系统,网络,文件," * 50, *toys.prose()[:20]], bpe)
+    base = Tokenizer.from_str(json.dumps(json.loads(learner.to_str()) | {"added_tokens": []}))
+    trainer = VocabXTokenizerTrainer(base, preset="max", vocab_size=4096)
+    new = trainer.train_from_iterator(f"{chr(0x5000 + i)}系统{chr(0x6000 + i)}" for i in range(40))
+    assert [new.decode([i]) for i in new.encode("网络系统文件").ids] == ["网络", "系统", "文件"]
+    assert (trainer.report.tokens["encoder"], new.get_vocab_size() % 64) == ("words", 0)
 
 
 def test_each_answer_of_a_long_chat_is_found():

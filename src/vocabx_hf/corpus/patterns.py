@@ -16,6 +16,12 @@ UNSPACED = (
     "\u0ec0-\u0ec4\u1000-\u102a\u1780-\u17b3\u3041-\u3096\u30a1-\u30fa\u30fc\u3400-\u4dbf\u4e00-\u9fff]"
 )
 NEVER = r"[^\s\S]"
+# Tried before a word pattern, this has it take those scripts a character at a time.
+BY_CHARACTER = (
+    rf"{UNSPACED}\p{{M}}*|[^\r\n\p{{L}}\p{{N}}]?(?:(?!{UNSPACED})\p{{L}}){{1,64}}(?={UNSPACED})"
+    rf"|[^\r\n\p{{L}}\p{{N}}](?={UNSPACED})"
+)
+_MAX_BRANCHES = 12
 
 _ESCAPES = {ord(character): "\\" + character for character in r"\.^$|?*+()[]{}"} | {
     code: f"\\x{code:02x}" for code in (*range(32), 127)
@@ -56,6 +62,15 @@ def _factor(ordered: list[str]) -> str:
         return escape(prefix)
     tails = [text[len(prefix) :] for text in ordered]
     groups = [list(group) for first, group in groupby(tails, lambda tail: tail[:1]) if first]
-    # The engine tries branches in turn, so the fullest goes first.
-    branches = [_factor(group) for group in sorted(groups, key=len, reverse=True)]
-    return f"{escape(prefix)}(?:{'|'.join(branches)}{'' if tails[0] else '|'})"
+    return f"{escape(prefix)}(?:{_branches(groups)}{'' if tails[0] else '|'})"
+
+
+def _branches(groups: list[list[str]]) -> str:
+    """The engine tries branches in turn. So the fullest goes first, and a large alphabet is narrowed by ranges."""
+    wide = [group for group in groups if not group[0][0].isascii()]
+    if len(wide) <= _MAX_BRANCHES:
+        return "|".join(map(_factor, sorted(groups, key=len, reverse=True)))
+    size = -(-len(wide) // 4)
+    parts = [wide[at : at + size] for at in range(0, len(wide), size)]
+    ranges = [f"(?=[{part[0][0][0]}-{part[-1][0][0]}])(?:{_branches(part)})" for part in parts]
+    return "|".join(filter(None, [*ranges, _branches(groups[: -len(wide)])]))

@@ -40,14 +40,14 @@ def compare(start: Start, rows: Iterable[Any], eval_rows: Iterable[Any] | None, 
     corpus = make_corpus(rows, eval_rows, renderer, options.seed)
     if not len(corpus.held_out):
         raise VocabXError("No row could be held out to compare on. Give 50 distinct rows or more, or --eval-data.")
-    before, base_vocab = _count_fields(base.tokenizer, corpus.held_out), base.tokenizer.get_vocab()
+    before, base_vocab = count_fields(base.tokenizer, corpus.held_out), base.tokenizer.get_vocab()
 
     results = []
     for name, variant in track(variants, "Comparing", len(variants)):
         began = time.perf_counter()
         learnt = Learner(base, variant, start.shape, start.learner.ancestry).learn(corpus.learning, renderer.headers)
         seconds, vocab = time.perf_counter() - began, learnt.tokenizer.get_vocab()
-        after = _count_fields(learnt.tokenizer, corpus.held_out)
+        after = count_fields(learnt.tokenizer, corpus.held_out)
         factor = head_factor(options.prices, start.shape, base.n_rows, len(vocab))
         results.append({
             "name": name, "method": variant.method, "max_macros": variant.max_macros,
@@ -76,7 +76,7 @@ def _variants(options: Options, method: str, ceiling: int) -> Iterator[tuple[str
         yield "superbpe, tuned", replace(options, max_macros=int(_TUNED_SUPERBPE_SHARE * ceiling))
 
 
-def _count_fields(tokenizer: Tokenizer, documents: Shelf) -> Counter[str]:
+def count_fields(tokenizer: Tokenizer, documents: Shelf) -> Counter[str]:
     if tokenizer.padding or tokenizer.truncation:
         tokenizer = Tokenizer.from_str(tokenizer.to_str())
         tokenizer.no_padding()

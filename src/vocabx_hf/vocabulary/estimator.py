@@ -16,7 +16,7 @@ from vocabx_hf.vocabulary.overflow import Overflow, add_weights
 from vocabx_hf.vocabulary.replay import Replay
 
 # A candidate's like counts for as much as this many occurrences of its own.
-_PRIOR_USES = 2
+PRIOR_USES = 2
 
 
 class Estimator:
@@ -36,7 +36,7 @@ class Estimator:
 
         price = in_lattice / np.maximum(candidates.last - candidates.first, 1)
         n_uses = self._in_all / np.maximum(price, 1e-9)
-        self._prior = _PRIOR_USES * price
+        self._prior = PRIOR_USES * price
         self._n_documents = candidates.n_documents * self._in_all / np.maximum(in_lattice, 1e-9)
         length, frequency = (np.log2(1 + size).astype(np.int32) for size in (candidates.n_atoms**2, n_uses))
         self._like = 2 * ((frequency * 32 + length) * 8 + candidates.miner)

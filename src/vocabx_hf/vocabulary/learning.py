@@ -27,6 +27,7 @@ from vocabx_hf.vocabulary.selection import Selector
 from vocabx_hf.vocabulary.spelling import pieces_of
 from vocabx_hf.vocabulary.survey import Effort, Survey
 from vocabx_hf.vocabulary.tokenizer_file import assemble
+from vocabx_hf.vocabulary.unspaced import Unspaced, is_unspaced
 
 # The fewest documents that must use a macro. One is no evidence of a repeat, and a fine-tune needs many.
 MIN_DOCUMENTS = {"safe": 25, "max": 2}
@@ -105,8 +106,11 @@ class Learner:
             return layouts[-1]
 
         if options.method == "vocabx":
-            survey = Survey(documents, new_layout(base.pattern, fine), base, budget.min_documents, effort)
-            choice = Selector(survey, base, self.ancestry, set(cuts.decisions), budget).select()
+            free = fine and options.max_macros is None and all(finding.kind != "copy" for finding in findings)
+            unspaced = Unspaced(base) if free and is_unspaced(documents) else None
+            layout = new_layout(unspaced.pattern if unspaced else base.pattern, fine)
+            survey = Survey(documents, layout, base, budget.min_documents, effort)
+            choice = Selector(survey, base, self.ancestry, set(cuts.decisions), budget, unspaced).select()
             del survey
         else:
             choice = REFERENCE_METHODS[options.method](

@@ -24,6 +24,7 @@ from vocabx_hf.vocabulary.miners import MINERS, harmless
 from vocabx_hf.vocabulary.pruning import Ancestry, token_usage
 from vocabx_hf.vocabulary.survey import Survey
 from vocabx_hf.vocabulary.traits import traits_of
+from vocabx_hf.vocabulary.unspaced import Unspaced
 from vocabx_hf.vocabulary.usage import Usage, base_path, piece_usage, protected_steps
 
 _FALL = 0.7
@@ -38,8 +39,16 @@ _SUBWORD_DISCOUNT = 0.8
 
 
 class Selector:
-    def __init__(self, survey: Survey, base: Base, ancestry: Ancestry, decisions: set[str], budget: Budget) -> None:
-        self.survey, self.base, self.ancestry, self.budget = survey, base, ancestry, budget
+    def __init__(
+        self,
+        survey: Survey,
+        base: Base,
+        ancestry: Ancestry,
+        decisions: set[str],
+        budget: Budget,
+        unspaced: Unspaced | None,
+    ) -> None:
+        self.survey, self.base, self.ancestry, self.budget, self.unspaced = survey, base, ancestry, budget, unspaced
         lattice, candidates = survey.lattice, survey.candidates
         self._least_price = float(lattice.price.min(where=lattice.price > 0, initial=lattice.price.max(initial=1)))
         self._n_rows = budget.n_rows - budget.n_rows_set_aside
@@ -56,6 +65,8 @@ class Selector:
         on_grid = base_path(lattice.step, lattice.steps.stride)
         nearest = np.minimum(np.searchsorted(self.taken, candidates.hash), len(self.taken) - 1)
         eligible = self.taken[nearest] != candidates.hash
+        if unspaced:
+            eligible |= np.isin(candidates.hash, self.traits.hash[unspaced.words])
         eligible &= np.array([miner in survey.effort.miners for miner in MINERS])[candidates.miner]
         eligible[0] = False
         if budget.teachable or lattice.marks.any():
@@ -150,11 +161,14 @@ class Selector:
     def _fill(self, n_subwords: int, rent: float) -> None:
         """Give the base's best tokens the rows that are left."""
         # Runs of spaces can divide one text into atoms in two ways, and so make two candidates of it.
-        n_macros = len(np.unique(self.survey.candidates.hash[self.macros.chosen]))
+        macros = np.unique(self.survey.candidates.hash[self.macros.chosen])
+        are_macros = np.isin(self.traits.hash, macros)
+        n_macros = len(macros) - int(are_macros.sum())
         n_others = n_macros + n_subwords + self.budget.n_rows_set_aside
+        self.values[are_macros] = np.inf
         n_wanted = (self.values >= rent if self.budget.row_share else self.ancestry.usable).sum()
         n_rows = min(self.budget.n_rows, n_others + int(n_wanted))
-        n_rows = aligned(n_rows, n_others + int(self.ancestry.required.sum()))
+        n_rows = aligned(n_rows, n_others + int(np.isposinf(self.values).sum()))
         self.kept = self.ancestry.best(self.values, n_rows - n_others)
 
     def _teachable_subwords(self, usage: Usage, rent: float, limit: int) -> Merges:
@@ -194,7 +208,12 @@ class Selector:
 
         values = np.concatenate((self.values[self.kept & np.isfinite(self.values)], subwords.gains, gains))
         tokens, base_merges = base.pruned(self.kept)
-        return Choice(
+        choice = Choice(
             tokens + [new.token for new in new_tokens], base_merges + merges, new_tokens, macros,
             row_values=values / (self.cost_before or 1), cost_after=self.macros.state.cost,
         )  # fmt: skip
+        return (
+            self.unspaced.complete(choice, self.kept & ~np.isin(self.traits.hash, candidates.hash))
+            if self.unspaced
+            else choice
+        )

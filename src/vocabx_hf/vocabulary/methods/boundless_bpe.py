@@ -14,7 +14,7 @@ import numpy as np
 import regex
 from tokenizers import models
 
-from vocabx_hf.corpus.patterns import UNSPACED
+from vocabx_hf.corpus.patterns import BY_CHARACTER
 from vocabx_hf.vocabulary.choice import Choice
 from vocabx_hf.vocabulary.merging import Merges, Rivals, learn_merges
 from vocabx_hf.vocabulary.methods.across_words import listed
@@ -24,11 +24,8 @@ from vocabx_hf.vocabulary.methods.word_bpe import WordBpe
 from vocabx_hf.vocabulary.traits import traits_of
 
 _ELIGIBLE = regex.compile(r"\p{L}")
-# Tried before the base's pattern: scripts without spaces go a character at a time, and digits by threes.
-_OWN_WORDS = (
-    rf" ?{UNSPACED}\p{{M}}*|[^\r\n\p{{L}}\p{{N}}]?(?:(?!{UNSPACED})\p{{L}}){{1,64}}(?={UNSPACED})"
-    rf"|[^\r\n\p{{L}}\p{{N}}](?={UNSPACED})|\p{{N}}{{1,3}}"
-)
+# Tried before the base's pattern. The papers' patterns take digits by threes.
+_OWN_WORDS = rf"{BY_CHARACTER}|\p{{N}}{{1,3}}"
 _PRIVATE_USE = 0x10000
 
 

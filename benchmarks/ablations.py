@@ -1,0 +1,58 @@
+"""Take one part of the method away at a time, under `preset="max"`, and print the share of cost saved.
+
+python benchmarks/ablations.py CORPORA TOKENIZER
+"""
+
+import functools
+import sys
+from unittest import mock
+
+from running import print_table, splits, stored
+
+from vocabx_hf.corpus.render import Renderer
+from vocabx_hf.corpus.sources import Source
+from vocabx_hf.corpus.split import make_corpus
+from vocabx_hf.options import Options
+from vocabx_hf.prices import Prices, cost
+from vocabx_hf.vocabulary import estimator
+from vocabx_hf.vocabulary.comparison import count_fields
+from vocabx_hf.vocabulary.miners import MINERS
+from vocabx_hf.vocabulary.start import Start
+from vocabx_hf.vocabulary.survey import Effort
+
+# Prices matter only where rows are scarce, so the chat corpus gets few.
+CEILINGS = {"contracts": 65_536, "python_code": 65_536, "verdicts": 4_096}
+SAMPLED = Effort(sampled_from_bytes=0, min_sample_gain=0)
+ABLATIONS = {
+    "Everything, counted exactly": {},
+    **{f"No {miner} miner": {"effort": Effort(tuple(m for m in MINERS if m != miner))} for miner in MINERS},
+    "No subwords": {"max_subwords": 0},
+    "No macros": {"max_macros": 0},
+    "Equal prices": {"prices": Prices(assistant=1)},
+    "Estimator, then exact rounds": {"effort": Effort(sampled_from_bytes=0)},
+    "Estimator alone": {"effort": SAMPLED},
+    "Estimator alone, zero for the unseen": {"effort": SAMPLED, "prior_uses": 0},
+}
+
+
+def saving(corpora, name, tokenizer, effort=None, prior_uses=estimator.PRIOR_USES, **options):
+    start = Start(tokenizer, Options(preset="max", vocab_size=CEILINGS[name], **options))
+    renderer = Renderer(start.tokenizer)
+    corpus = make_corpus(*(Source(str(path)) for path in splits(corpora, name)), renderer, 0)
+    with mock.patch.object(estimator, "PRIOR_USES", prior_uses):
+        new = start.learner.learn(corpus.learning, renderer.headers, effort or Effort()).tokenizer
+    before, after = (cost(count_fields(each, corpus.held_out), Prices()) for each in (start.base.tokenizer, new))
+    return round(100 * (1 - after / before), 2)
+
+
+def main(corpora, tokenizer):
+    def cell(ablation, name):
+        measure = functools.partial(saving, corpora, name, tokenizer, **ABLATIONS[ablation])
+        return f"{stored('ablations', f'{name}: {ablation}', measure):.1f}"
+
+    rows = ((ablation, *(cell(ablation, name) for name in CEILINGS)) for ablation in ABLATIONS)
+    print_table(["", *(f"`{name}`" for name in CEILINGS)], rows)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
