@@ -238,7 +238,7 @@ def test_max_learns_phrases_inside_clauses_without_spaces():
 def test_max_keeps_the_bases_words_in_scripts_without_spaces():
     learner = toys.tokenizer().backend_tokenizer
     bpe = trainers.BpeTrainer(initial_alphabet=pre_tokenizers.ByteLevel.alphabet(), show_progress=False)
-    learner.train_from_iterator(["系统,网络,文件," * 50, *toys.prose()[:20]], bpe)
+    learner.train_from_iterator(["系统\n网络\n文件\n" * 50, *toys.prose()[:20]], bpe)
     base = Tokenizer.from_str(json.dumps(json.loads(learner.to_str()) | {"added_tokens": []}))
     trainer = VocabXTokenizerTrainer(base, preset="max", vocab_size=4096)
     new = trainer.train_from_iterator(f"{chr(0x5000 + i)}系统{chr(0x6000 + i)}" for i in range(40))

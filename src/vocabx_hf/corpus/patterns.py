@@ -28,17 +28,18 @@ _ESCAPES = {ord(character): "\\" + character for character in r"\.^$|?*+()[]{}"}
 }
 
 
-def boundary(fine: bool) -> str:
+def boundary(fine: bool, by_character: bool = False) -> str:
     """Matches, with no width, where a macro may start or end.
 
-    That is never inside a word, before a combining mark, between a space and the word or mark that it leads,
-    or inside a run of spaces. If `fine`, it may also be between digits, before the capital in camelCase, and on
-    either side of a character of a script without spaces.
+    That is never inside a word or a number, before a combining mark, between a space and the word or mark that it
+    leads, or inside a run of spaces. `by_character` adds the places between digits, and around a character of a
+    script without spaces. `fine` adds those too, and the places after a capital, and before the one in camelCase.
     """
     in_word, after_space = r"(?<=[\p{L}\p{M}])\p{L}", r"(?<= )(?:[^\s \p{N}]|  )"
-    if not fine:
+    if not (fine or by_character):
         return rf"(?!{in_word}|\p{{M}}|(?<=\p{{N}})\p{{N}}|{after_space})"
-    in_word += rf"(?<!\p{{Ll}}\p{{Lu}}|{UNSPACED}[\s\S])"
+    at_capital = r"\p{Ll}\p{Lu}|\p{Lu}[\s\S]|" if fine else ""
+    in_word += rf"(?<!{at_capital}{UNSPACED}[\s\S])"
     return rf"(?!(?:{in_word}|{after_space})(?<!{UNSPACED})|\p{{M}})"
 
 

@@ -154,7 +154,8 @@ def _cut(codes: Array, stretches: Array, classes: Array, fine: bool) -> tuple[Ar
                 in_run = codes[at] == _BLANK and at + 1 < end and codes[at + 1] == _BLANK
                 joined = in_run or kind < _DIGIT
             elif _LETTER <= kind <= _UNSPACED:
-                joined = _LETTER <= before <= _MARK and not (fine and before == _LOWER and kind == _UPPER)
+                at_capital = before == _UPPER or (before == _LOWER and kind == _UPPER)
+                joined = _LETTER <= before <= _MARK and not (fine and at_capital)
             else:
                 joined = kind == _DIGIT and before == _DIGIT and not fine
             if not joined:

@@ -46,7 +46,7 @@ class Choice:
     encoder: Literal["base", "words", "across_words", "fewest_tokens"] = "base"
     """`base` keeps the base's merges and word pattern, and `words` only the pattern. The last is not BPE."""
     pattern: str | None = None
-    """Finds words, if the base's pattern does not. Macros then start and end at fine boundaries."""
+    """Finds words, if the base's pattern does not. It takes scripts without spaces by the character."""
     count_own: Callable[[list[str]], int] | None = None
     """Counts stretches of text under the method's own encoder, if the file can only come close to that."""
     row_values: Array | None = None

@@ -99,7 +99,7 @@ class Learner:
         findings = find_protections(documents.split(effort.mined_bytes)[0], base.normalise, base.added_pattern, options)
         cuts = plan_cuts(base, headers, findings)
         budget = self._budget(cuts)
-        fine, layouts = options.preset == "max", []
+        fine, layouts = options.preset == "max" and options.method == "vocabx", []
 
         def new_layout(pattern: str, fine: bool = False) -> Layout:
             layouts.append(Layout(base, cuts, findings, options, documents.n_bytes, Atomiser(pattern, fine)))
@@ -116,7 +116,8 @@ class Learner:
             choice = REFERENCE_METHODS[options.method](
                 Task(documents, new_layout, base, self.ancestry, budget, options)
             )
-        tokenizer = assemble(base, cuts, choice, patterns.boundary(fine or bool(choice.pattern)))
+        by_character = options.preset == "max" or bool(choice.pattern)
+        tokenizer = assemble(base, cuts, choice, patterns.boundary(fine, by_character))
         return Learnt(tokenizer, findings, cuts, choice, self._ranked(choice, cuts, layouts[-1]), layouts[-1])
 
     def _ranked(self, choice: Choice, cuts: Cuts, layout: Layout) -> list[NewToken]:

@@ -27,8 +27,8 @@ _WORD, _LINE, _SENTENCE, _EXPRESSION, _STRUCTURE = range(5)
 MAX_MACRO_BYTES = 256
 _SHORT = 4
 
-_OTHER, _LETTERS, _BREAK, _STOP = range(4)
-_ATOM_CLASS = regex.compile(r"( ?\p{L}[\p{L}\p{M}]*)|([\r\n]?)|([.!?。！？؟।])")
+_OTHER, _SPACED, _LETTERS, _BREAK, _STOP = range(5)
+_ATOM_CLASS = regex.compile(r"( \p{L}[\p{L}\p{M}]*)|(\p{L}[\p{L}\p{M}]*)|([\r\n]?)|([.!?。！？؟।])")
 
 
 class Candidates(NamedTuple):
@@ -142,17 +142,18 @@ def _grow(
 def _miner(atom: Array, classes: Array, start: int, n_atoms: int) -> int:
     """The miner that a repeat belongs to, judged at its first occurrence."""
     end = start + n_atoms
-    if n_atoms == 1:
-        return _WORD if classes[atom[start]] == _LETTERS else _STRUCTURE
     # At position 0, `start - 1` wraps round to the corpus's last atom, which is a break too.
     before, final, after = classes[atom[start - 1]], classes[atom[end - 1]], classes[atom[end]]
-    words_only = True
+    words_only = one_word = True
     for position in range(start, end):
         kind = classes[atom[position]]
         if kind == _BREAK and position < end - 1:
             return _STRUCTURE
-        words_only &= kind == _LETTERS
-    if classes[atom[start]] == _LETTERS:
+        words_only &= kind in (_SPACED, _LETTERS)
+        one_word &= kind == _LETTERS or position == start
+    if n_atoms == 1 or (words_only and one_word):
+        return _WORD if words_only else _STRUCTURE
+    if classes[atom[start]] in (_SPACED, _LETTERS):
         if before in (_BREAK, _STOP) and final == _STOP and n_atoms > 2:
             return _SENTENCE
         if before == _BREAK and _BREAK in (final, after):
