@@ -1,4 +1,4 @@
-"""The flags that `analyze`, `build` and `adapt` share, made from the options' one definition."""
+"""The flags that `analyze`, `build`, `adapt` and `compare` share, made from the options' one definition."""
 
 import functools
 import inspect

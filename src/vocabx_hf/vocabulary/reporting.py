@@ -174,8 +174,7 @@ class Reporter:
         if self.options.preset == "max" and self.options.method != "none":
             warnings.append(
                 "preset='max' admits tokens that are too rare for a fine-tune to learn, and lets them start and end "
-                "inside numbers and words. "
-                "Compare the trained model with a control before serving it."
+                "inside numbers and words. Compare the trained model with a control before serving it."
             )
         return warnings
 
