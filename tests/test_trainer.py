@@ -235,6 +235,12 @@ def test_max_learns_phrases_inside_clauses_without_spaces():
     assert new.tokenize("鱼鸟软件包(1)管理")[-1:] == new.tokenize("软件包(1)管理")
 
 
+def test_max_finds_a_new_word_inside_a_longer_one():
+    new, _ = train([f"{i} stringvalue, {i}" for i in range(40)], preset="max", max_subwords=0)
+    assert toys.tokenizer().tokenize(" stringvalue") == ["Ġstring", "value"]
+    assert new.tokenize(" stringvaluez") == ["Ġstringvalue", "z"]
+
+
 def test_max_keeps_the_bases_words_in_scripts_without_spaces():
     learner = toys.tokenizer().backend_tokenizer
     bpe = trainers.BpeTrainer(initial_alphabet=pre_tokenizers.ByteLevel.alphabet(), show_progress=False)

@@ -208,6 +208,8 @@ class Selector:
 
         values = np.concatenate((self.values[self.kept & np.isfinite(self.values)], subwords.gains, gains))
         tokens, base_merges = base.pruned(self.kept)
+        if not (self.budget.teachable or self.frozen.any()):
+            merges += _shortcuts(new_tokens, tokens, set(merges))
         choice = Choice(
             tokens + [new.token for new in new_tokens], base_merges + merges, new_tokens, macros,
             row_values=values / (self.cost_before or 1), cost_after=self.macros.state.cost,
@@ -217,3 +219,12 @@ class Selector:
             if self.unspaced
             else choice
         )
+
+
+def _shortcuts(new_tokens: list[NewToken], kept: list[str], merges: set[tuple[str, str]]) -> list[tuple[str, str]]:
+    """Every other way to join two tokens into a new word. These take no row, and find it inside longer words."""
+    held = set(kept)
+    words = [new.token for new in new_tokens if new.kind in ("word", "subword") and new.token not in held]
+    held.update(words)
+    pairs = ((word[:at], word[at:]) for word in dict.fromkeys(words) for at in range(1, len(word)))
+    return [pair for pair in pairs if held.issuperset(pair) and pair not in merges]
