@@ -26,6 +26,7 @@ def cases(prose):
     return {
         "One row of 10 MB": lambda share: [prose[: int(share * 10**7)]],
         "One row of 10 MB, one letter": lambda share: ["a" * int(share * 10**7)],
+        "One row of 10 MB, one digit": lambda share: ["7" * int(share * 10**7)],
         "A million tiny rows": lambda share: [f"{words[i]} {i}" for i in range(int(share * 10**6))],
         "One row, a million times": lambda share: [prose[:100]] * int(share * 10**6),
         "Random bytes, 10 MB": lambda share: random_rows(int(share * 10**7)),

@@ -49,3 +49,6 @@ def main() -> None:
     except (VocabXError, OSError) as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(2)
+    except MemoryError:
+        print("Error: Memory ran out. Split the longest rows, or use a part of the data.", file=sys.stderr)
+        sys.exit(2)

@@ -11,7 +11,8 @@ import regex
 _MAX_PEM = 20_000
 # In JSON text, a string may follow an escaped line break, and an address may hold escaped letters.
 _AFTER_ESCAPE = r"(?<=\\[nrt])"
-_EMAIL = r"(?<![\w.+%'\\-])(?:(?!%40)[\w.+%'\\-])++(?:@|%40)[\w\\-]++(?:\.[\w\\-]++)++"
+# Each turn of a repeated group takes memory, so those repeats are bounded.
+_EMAIL = r"(?<![\w.+%'\\-])(?:[\w.+'\\-]++|%(?!40)){1,4096}+(?:@|%40)[\w\\-]++(?:\.[\w\\-]++){1,4096}+"
 _KNOWN_CREDENTIAL = (
     rf"(?:(?<![A-Za-z0-9])|{_AFTER_ESCAPE})(?:"
     r"(?:sk|pk|rk)[-_][\w-]{16,}+|(?:hf|gh[pousr]|npm|gsk|whsec)_[A-Za-z0-9]{16,}+"
@@ -23,7 +24,7 @@ _KNOWN_CREDENTIAL = (
 # Seven digits or more, joined by a phone's or a card's separators; ISO dates and decimals are let through.
 _LONG_NUMBER = (
     r"(?<!\d[.-]?)(?!\d{4}-\d\d-\d\d(?![\d-])|(?:19|20)\d\d-(?:19|20)\d\d(?![\d-])|\d{1,3}\.\d++(?![.-]\d))"
-    r"\+?\(?\d(?:(?:\.|[ ()/\u00a0\u2010-\u2013-]{0,3}+)\d){6,}+"
+    r"\+?\(?\d(?:(?:\.|[ ()/\u00a0\u2010-\u2013-]{0,3}+)\d){6,4096}+"
 )
 _KEY_CHARACTER = r"[A-Za-z0-9+/_-]"
 _KEY_LIKE = (
