@@ -252,6 +252,22 @@ def test_max_keeps_the_bases_words_in_scripts_without_spaces():
     assert (trainer.report.tokens["encoder"], new.get_vocab_size() % 64) == ("words", 0)
 
 
+def test_a_huge_row_is_measured_in_parts(monkeypatch):
+    rows, held_out = toys.tickets(), toys.tickets(1, seed=1) + ["\n\n".join(toys.prose()[:40])]
+
+    def counts():
+        trainer = VocabXTokenizerTrainer(toys.tokenizer())
+        trainer.train_from_iterator(rows, eval_data=held_out)
+        return trainer.report.tokens
+
+    whole = counts()
+    monkeypatch.setattr("vocabx_hf.vocabulary.tally._BATCH_BYTES", 1000)
+    parts = counts()
+    assert parts["requests"] == 2
+    assert parts["fields"]["assistant"] == whole["fields"]["assistant"]
+    assert parts["total"] == pytest.approx(whole["total"], rel=0.02)
+
+
 def test_each_answer_of_a_long_chat_is_found():
     turns = [{"role": role, "content": f"{role} {i}"} for i in range(60) for role in ("user", "assistant")]
     parts = Renderer(toys.tokenizer()).render({"messages": turns}).parts

@@ -20,7 +20,7 @@ from vocabx_hf.progress import track
 from vocabx_hf.report import Section
 from vocabx_hf.vocabulary.learning import Learner
 from vocabx_hf.vocabulary.start import Start
-from vocabx_hf.vocabulary.tally import n_ending_in
+from vocabx_hf.vocabulary.tally import in_batches, n_ending_in
 
 # Of the ceiling, the share that SuperBPE does best to spend across words, on validation text.
 _TUNED_SUPERBPE_SHARE = 0.7
@@ -82,7 +82,7 @@ def count_fields(tokenizer: Tokenizer, documents: Shelf) -> Counter[str]:
         tokenizer.no_padding()
         tokenizer.no_truncation()
     counts: Counter[str] = Counter()
-    for batch in documents.batches(1 << 20):
+    for batch in in_batches(documents):
         plain = [document.text for document in batch if document.is_plain]
         counts["text"] += sum(map(len, tokenizer.encode_batch_fast(plain, add_special_tokens=False)))
         others = [document for document in batch if not document.is_plain]

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from bisect import bisect_left, bisect_right
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import regex
 
+from vocabx_hf.corpus.document import Document
 from vocabx_hf.corpus.protect import Finding, answer_values
 from vocabx_hf.corpus.shelf import Shelf
 from vocabx_hf.progress import track
@@ -39,8 +40,7 @@ def count_tokens(
     """`kinds` gives the kind of each new token, by id."""
     tally = Tally()
     protected = {finding.key: finding.kind for finding in findings if finding.is_protected}
-    batches = documents.batches(_BATCH_BYTES)
-    for batch in map(list, track(batches, "Measuring", len(batches))):
+    for batch in in_batches(documents):
         texts = [document.text for document in batch]
         for document, (_, old_spans), (ids, spans) in zip(
             batch, token_spans(base, texts), token_spans(new, texts), strict=True
@@ -59,6 +59,18 @@ def count_tokens(
                     start = origin + value.start
                     _check_value(tally, document.text, spans, start, start + len(value.text), protected[value.key])
     return tally
+
+
+def in_batches(documents: Shelf) -> Iterator[list[Document]]:
+    """`tokenizers` takes up to a kilobyte a token, so a huge row goes in parts. Each cut may add a token or two."""
+    batches = documents.batches(_BATCH_BYTES)
+    for batch in map(list, track(batches, "Measuring", len(batches))):
+        if whole := [document for document in batch if len(document.text) <= _BATCH_BYTES]:
+            yield whole
+        for document in (document for document in batch if len(document.text) > _BATCH_BYTES):
+            for name, text in document.parts:
+                for at in range(0, len(text), _BATCH_BYTES):
+                    yield [Document(((name, text[at : at + _BATCH_BYTES]),))]
 
 
 def n_ending_in(ends: list[int], start: int, end: int) -> int:
