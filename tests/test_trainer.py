@@ -253,7 +253,7 @@ def test_max_keeps_the_bases_words_in_scripts_without_spaces():
 
 
 def test_a_huge_row_is_measured_in_parts(monkeypatch):
-    rows, held_out = toys.tickets(), toys.tickets(1, seed=1) + ["\n\n".join(toys.prose()[:40])]
+    rows, held_out = toys.tickets(), [*toys.tickets(1, seed=1), "\n\n".join(toys.prose()[:40])]
 
     def counts():
         trainer = VocabXTokenizerTrainer(toys.tokenizer())
