@@ -31,3 +31,4 @@ trainer = SFTTrainer(
     callbacks=[VocabXCallback()],  # The added line.
 )
 trainer.train()
+trainer.accelerator.end_training()

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import toys
+from accelerate import PartialState
 from datasets import Dataset
 from peft import LoraConfig
 from trainers import config, losses, sft
@@ -47,3 +48,6 @@ if __name__ == "__main__":
     VocabXTokenizerTrainer.train_from_iterator = lambda *arguments: builds.append(1) or build(*arguments)
     result = run(*sys.argv[1:])
     Path(sys.argv[1], f"rank{os.environ.get('RANK', 0)}.json").write_text(json.dumps([result, len(builds)]))
+    # Gloo's threads can abort the interpreter if it shuts down just after a collective.
+    PartialState().wait_for_everyone()
+    os._exit(0)

@@ -29,10 +29,12 @@ def fit_seconds(backend: Backend, batch_size: int, n_prompt_tokens: int) -> dict
     """
     # Caches work in blocks of up to 128 tokens, so the long probe must fill one.
     n_long = min(max(n_prompt_tokens, 132), 1024)
+    # A probe of very few words would sometimes repeat an earlier one.
+    n_short = min(max(n_prompt_tokens, 16), 32)
     fresh, repeated = [], []
     for _ in range(math.ceil(_N_REQUESTS / batch_size)):
         long = probe(batch_size, n_long, 1)
-        fresh += [backend.run(long), backend.run(probe(batch_size, min(n_prompt_tokens, 32), _LONG_ANSWER))]
+        fresh += [backend.run(long), backend.run(probe(batch_size, n_short, _LONG_ANSWER))]
         repeated.append(backend.run(long))
     if any(completion.outcome == "failed" for batch in fresh + repeated for completion in batch.completions):
         return None
