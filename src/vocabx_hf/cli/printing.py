@@ -30,7 +30,7 @@ def print_table(table: Table) -> None:
     from rich.console import Console
     from rich.text import Text
 
-    shown = rich.table.Table(box=rich.box.SIMPLE_HEAD)
+    shown = rich.table.Table(box=rich.box.SIMPLE_HEAD, collapse_padding=True, pad_edge=False, show_edge=False)
     for i, name in enumerate(table.header):
         shown.add_column(name, justify="right" if table.is_numeric(i) else "left", overflow="fold")
     for row in table.rows:

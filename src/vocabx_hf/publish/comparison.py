@@ -26,10 +26,11 @@ def comparison_table(comparison: Section) -> Table:
     ]
     head = "counts the smaller head" if comparison["head_counted"] else "leaves out the head, for want of a config.json"
     caption = f"Tokens saved are measured on {comparison['data']}. Cost saved is estimated, and {head}."
+    caption += " Kept rows are those that the base has too."
     for method in filter(lambda method: method["by_own_encoder"], methods):
         own = saving({"before": method["total"]["before"], "after": method["by_own_encoder"]})
         caption += f" Under its own encoder, which `tokenizers` cannot run, {method['name']} saves {own:.1%}."
-    header = ["Method", *map(FIELD_NAMES.__getitem__, fields), "All tokens", "Cost", "Rows", "Base rows", "Seconds"]
+    header = ["Method", *map(FIELD_NAMES.__getitem__, fields), "All", "Cost", "Rows", "Kept", "Seconds"]
     return Table(f"Saved under a ceiling of {comparison['ceiling']:,} rows", caption, header, rows)
 
 
