@@ -13,7 +13,7 @@ from vocabx_hf.errors import VocabXError
 from vocabx_hf.measure.backends import Backend, Batch, Request
 from vocabx_hf.measure.price_fit import fit_seconds, probe
 from vocabx_hf.measure.scoring import Answer, score
-from vocabx_hf.prices import Prices, cost, row_share
+from vocabx_hf.prices import Prices, cost, head_factor
 from vocabx_hf.progress import track
 from vocabx_hf.report import Report, Section
 
@@ -167,10 +167,10 @@ def _estimated_saving(report: Report, prices: Prices) -> float:
     before, after = (
         {name: pair[side] for name, pair in report.tokens["fields"].items()} for side in ("before", "after")
     )
-    head_factor = report.cost["head_factor"] or 1
-    if (share := row_share(prices, None)) is not None:
-        head_factor = max(1 - share * (report.rows["before"] - report.rows["after"]), 0)
-    return round(1 - cost(after, prices, head_factor) / cost(before, prices), 4)
+    factor = head_factor(prices, None, report.rows["before"], report.rows["after"])
+    if factor is None:
+        factor = report.cost["head_factor"] or 1
+    return round(1 - cost(after, prices, factor) / cost(before, prices), 4)
 
 
 def _spread(values: list[float]) -> Section | None:

@@ -30,6 +30,7 @@ _PRIVATE_USE = 0x10000
 
 
 class Trained(NamedTuple):
+    pattern: str
     counts: Counts
     bpe: WordBpe
     supermerges: Merges
@@ -37,8 +38,8 @@ class Trained(NamedTuple):
 
 
 def train(task: Task) -> Trained:
-    base = task.base
-    counts = task.count(_ELIGIBLE.search, f"{_OWN_WORDS}|{base.pattern}")
+    base, pattern = task.base, f"{_OWN_WORDS}|{task.base.pattern}"
+    counts = task.count(_ELIGIBLE.search, pattern)
     bpe, runs = WordBpe(task, counts), counts.runs
     tokens, starts = bpe.encode(len(bpe.merges))
     n_merges_to_whole = np.maximum(tokens[starts[:-1]] - bpe.n_base + 1, 0)
@@ -49,12 +50,12 @@ def train(task: Task) -> Trained:
     supermerges = learn_merges(
         runs.members, runs.usage, runs.frozen, traits, taken, task.rule(bpe.n_free, as_macro=True), rivals
     )
-    return Trained(counts, bpe, supermerges)
+    return Trained(pattern, counts, bpe, supermerges)
 
 
 def choose(task: Task) -> Choice:
-    counts, bpe, supermerges = trained = train(task)
-    n_merges, pattern = supermerges.n_rivals, f"{_OWN_WORDS}|{task.base.pattern}"
+    pattern, counts, bpe, supermerges = trained = train(task)
+    n_merges = supermerges.n_rivals
     superwords = listed(supermerges, list(map(task.base.spell, counts.words)), counts.runs.usage, "phrase")
     return Choice(
         bpe.tokens(n_merges) + [new.token for new in superwords],
@@ -63,13 +64,13 @@ def choose(task: Task) -> Choice:
         [left + right for left, right in supermerges.spelt(counts.words)],
         encoder="words",
         pattern=pattern,
-        count_own=_own_encoder(task, trained, pattern),
+        count_own=_own_encoder(task, trained),
     )
 
 
-def _own_encoder(task: Task, trained: Trained, pattern: str) -> Callable[[list[str]], int]:
+def _own_encoder(task: Task, trained: Trained) -> Callable[[list[str]], int]:
     """BPE within each word, then the supermerges in order: a second BPE, in which each word is one character."""
-    counts, bpe, supermerges = trained
+    pattern, counts, bpe, supermerges = trained
     tokens = dict.fromkeys(bpe.tokens(supermerges.n_rivals))
     vocab, merges = {token: i for i, token in enumerate(tokens)}, bpe.merges[: supermerges.n_rivals]
     within = models.BPE(vocab, merges, ignore_merges=True, byte_fallback=not task.base.byte_level)
