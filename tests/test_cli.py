@@ -139,3 +139,14 @@ def test_a_failure_after_training_keeps_the_trained_model(error, vocabx, job, tm
     (kept,) = tmp_path.glob("*out*")
     assert (code, str(kept) in err) == (2, True)
     require_sound(kept)
+
+
+def test_a_kill_while_writing_leaves_the_previous_folder_whole(tmp_path):
+    (report := tmp_path / "out" / "vocabx_report.json").parent.mkdir()
+    report.write_text("old")
+    code = (
+        "import os, pathlib, sys; from vocabx_hf.folders import staged\n"
+        "with staged(pathlib.Path(sys.argv[1])) as new: (new / sys.argv[2]).write_text('new'); os.kill(os.getpid(), 9)"
+    )
+    assert subprocess.run([sys.executable, "-c", code, report.parent, report.name]).returncode == -9
+    assert (list(report.parent.iterdir()), report.read_text()) == ([report], "old")

@@ -18,6 +18,7 @@ from vocabx_hf.vocabulary.atoms import Atomiser
 from vocabx_hf.vocabulary.base import Base
 from vocabx_hf.vocabulary.bpe import Strings
 from vocabx_hf.vocabulary.cuts import Cuts
+from vocabx_hf.vocabulary.jit import compiled
 from vocabx_hf.vocabulary.lattice import Layout, gather
 from vocabx_hf.vocabulary.learning import Learner
 from vocabx_hf.vocabulary.merging import Rule, learn_merges
@@ -213,3 +214,15 @@ def test_selection_counts_the_tokens_that_the_written_tokenizer_gives(style, voc
     n_tokens = sum(len(learnt.tokenizer.encode(text, add_special_tokens=False).ids) for text in texts)
     assert learnt.choice.cost_after == pytest.approx(n_tokens, rel=0.002)
     assert learnt.tokenizer.get_vocab_size() == vocab_size
+
+
+def test_a_kernel_compiles_where_no_cache_can_be_written(monkeypatch):
+    def refuse(self):
+        raise PermissionError("Read-only file system")
+
+    def double(value):
+        return 2 * value
+
+    monkeypatch.setattr("numba.core.caching._CacheLocator.ensure_cache_path", refuse)
+    kernel = compiled(double)
+    assert (kernel(21), kernel.stats.cache_path) == (42, None)

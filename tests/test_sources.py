@@ -108,3 +108,8 @@ def test_a_folder_of_splits_gives_only_the_one_asked_for(tmp_path):
     assert list(Source(str(tmp_path), split="test")) == [{"text": "test"}]
     with pytest.raises(VocabXError, match="no 'dev'"):
         Source(str(tmp_path), split="dev")
+
+
+def test_a_hub_id_is_loaded_with_its_config_and_split(monkeypatch):
+    monkeypatch.setattr("datasets.load_dataset", lambda name, config, split: [{"text": f"{name} {config} {split}"}])
+    assert list(Source("owner/name", config="pt", split="dev")) == [{"text": "owner/name pt dev"}]
