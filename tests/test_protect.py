@@ -63,6 +63,24 @@ def test_auto_finds_a_tool_calls_name_and_arguments():
     assert kinds == {"name": "decision", "city": "copy", "seats": "decision"}
 
 
+@pytest.mark.parametrize("form", ["2019-03-0{}", "0{}.03.2019", "3/{}/2019", "1{}:30", "2019年3月{}日"])
+def test_dates_and_times_are_no_decisions_however_few(form):
+    values = [form.format(day) for day in (1, 2, 3)]
+    new, kinds = learn(FORMATS["json"], values=values)
+    assert kinds["mood"] == "copy"
+    spelt = toys.tokenizer().tokenize(json.dumps(values[0])[1:-1])
+    assert new.tokenize(FORMATS["json"](values[0], "x"))[1 : 1 + len(spelt)] == spelt
+
+
+def test_a_schemas_enum_makes_a_decision_of_a_value_that_never_varies():
+    schema = {"pets": {"type": "string", "enum": ["allowed", "barred"]}, "v": {"enum": ["one"]}}
+    rows = [toys.chat(f"{json.dumps(schema, indent=1)} Flat {i}?", '{"pets": "allowed", "v": "one"}') for i in range(60)]
+    trainer = VocabXTokenizerTrainer(toys.tokenizer())
+    new = trainer.train_from_iterator(rows)
+    assert [found["kind"] for found in trainer.report.protected["keys"]] == ["decision", "structure"]
+    assert pieces(new, '{"pets": "allowed", "v": "one"}') == ['{"pets": "', "allowed", '", "v": "one"}']
+
+
 def test_one_token_chooses_between_a_string_and_null():
     new, _ = learn(FORMATS["json"], values=["red", None, True, 120])
     for value in ("red", None, True, 120):

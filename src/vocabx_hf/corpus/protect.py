@@ -26,6 +26,11 @@ _MIN_SHARE: dict[Form, float] = {"tag": 0.02, "line": 0.05, "bare": 0.5}
 _MIN_PLAIN_SHARE = 0.5
 _PLAIN_CONTEXT = 4_000
 _PLAIN_SAMPLE_BYTES = 2 << 20
+# A JSON schema's property with an `enum` of two or more.
+_ENUM = regex.compile(r'"([^"\n]{1,80})":\s*\{[^{}]{0,1000}?"enum":\s*\[[^\],]{1,200},')
+_DATE_OR_TIME = regex.compile(
+    r"\d{4}(?:[-/]\d\d|[./]\d\d?[./]\d|[年년]|\\u5e74|\\ub144)|\d[-/.]\d\d?[-/.]\d{4}|\d:\d\d"
+)
 
 
 @dataclass(frozen=True)
@@ -52,6 +57,8 @@ class _Evidence:
     n_copied: int = 0
     n_offered: int = 0
     """Uses where the prompt holds another of the key's values too: it lists the options."""
+    n_enumerated: int = 0
+    """Uses where a schema in the prompt gives the key an `enum`."""
     last_other: str = ""
     last: str = ""
 
@@ -133,12 +140,14 @@ def _gather(documents: Iterable[Document], added: regex.Pattern[str]) -> dict[st
         first_user = next((start for name, start, _ in document.spans() if name == "user"), 0)
         asked = (text[a:b] for name, a, b in document.spans() if name in ("user", "tool") and a >= first_user)
         instructions, request = text[:first_user], "".join(asked).casefold()
+        enumerated = set(_ENUM.findall(text)) if '"enum"' in text else ()
         places: Counter[str] = Counter()
         for origin, value in answer_values(document, added):
             if document.is_plain:
                 at = origin + value.start
                 request = text[max(at - _PLAIN_CONTEXT, 0) : at].casefold()
             evidence[value.key].add(value, places[value.key], request, instructions)
+            evidence[value.key].n_enumerated += value.key in enumerated
             places[value.key] += 1
     return evidence
 
@@ -146,6 +155,8 @@ def _gather(documents: Iterable[Document], added: regex.Pattern[str]) -> dict[st
 def _judge(found: _Evidence, bare: bool) -> tuple[str, str]:
     values = found.values()
     n_uses = values.total()
+    if found.n_enumerated >= 0.8 * n_uses and len(values) <= MAX_DECISIONS:
+        return "decision", "a schema in the prompt lists its values"
     if len(values) == 1:
         return "structure", "always the same value"
     places = Counter(place for place, _ in found.by_place)
@@ -162,6 +173,9 @@ def _judge(found: _Evidence, bare: bool) -> tuple[str, str]:
         and len(values) <= min(MAX_DECISIONS, n_uses / 2)
         and length <= 2 * _SHORT_VALUE
     )
+    # However few the training rows hold, others will come, and a model that never spelt one out could not write them.
+    if closed and not offered and sum(n for text, n in values.items() if _DATE_OR_TIME.search(text)) >= n_uses / 2:
+        return "copy", "dates or times, so left as the base spells them"
     if closed and (offered or copied < 0.5 or len(values) <= _FEW_VALUES):
         return "decision", f"{len(values):,} values in {n_uses:,} uses, {novelty:.0%} of them seen once"
     if copied >= 0.5:
