@@ -5,6 +5,7 @@ python benchmarks/ablations.py CORPORA TOKENIZER
 
 import functools
 import sys
+from contextlib import nullcontext
 from unittest import mock
 
 from running import print_table, splits, stored
@@ -31,15 +32,15 @@ ABLATIONS = {
     "Equal prices": {"prices": Prices(assistant=1)},
     "Estimator, then exact rounds": {"effort": Effort(sampled_from_bytes=0)},
     "Estimator alone": {"effort": SAMPLED},
-    "Estimator alone, zero for the unseen": {"effort": SAMPLED, "prior_uses": 0},
+    "Estimator alone, zero for the unseen": {"effort": SAMPLED, "zero": True},
 }
 
 
-def saving(corpora, name, tokenizer, effort=None, prior_uses=estimator.PRIOR_USES, **options):
+def saving(corpora, name, tokenizer, effort=None, zero=False, **options):
     start = Start(tokenizer, Options(preset="max", vocab_size=CEILINGS[name], **options))
     renderer = Renderer(start.tokenizer)
     corpus = make_corpus(*(Source(str(path)) for path in splits(corpora, name)), renderer, 0)
-    with mock.patch.object(estimator, "PRIOR_USES", prior_uses):
+    with mock.patch.multiple(estimator, PRIOR_USES=0, MEMORY=0) if zero else nullcontext():
         new = start.learner.learn(corpus.learning, renderer.headers, effort or Effort()).tokenizer
     before, after = (cost(count_fields(each, corpus.held_out), Prices()) for each in (start.base.tokenizer, new))
     return round(100 * (1 - after / before), 2)

@@ -61,7 +61,7 @@ def test_a_candidate_that_the_sample_lacks_is_estimated_from_its_like(base):
     found = survey(base, TEXTS, sampled_from_bytes=0)
     live, chosen = found.candidates.n_atoms > 0, np.zeros(len(found.candidates.parent), bool)
     arguments = (live, chosen, np.ones(len(found.lattice.pieces)), np.zeros(0))
-    exact, sample = found.replayer.run(*arguments), found.replayer.run(*arguments, found.estimator.n_blocks)
+    exact, sample = found.replayer.run(*arguments), found.replayer.run(*arguments, found.estimator.next_sample())
     estimate = found.estimator.extend(sample, live, chosen)
     unseen = (sample.n_documents == 0) & (exact.n_documents > 0)
     assert unseen.mean() > 0.3
@@ -69,7 +69,9 @@ def test_a_candidate_that_the_sample_lacks_is_estimated_from_its_like(base):
 
 
 @pytest.mark.parametrize(
-    "effort", [Effort(sampled_from_bytes=0), Effort(mined_bytes=120_000)], ids=["sampled", "counted"]
+    "effort",
+    [Effort(sampled_from_bytes=0), Effort(sampled_from_bytes=0, min_sample_gain=0), Effort(mined_bytes=120_000)],
+    ids=["sampled", "sampled to the end", "counted"],
 )
 def test_the_estimator_comes_close_to_exact_counting(base, effort):
     def n_tokens(effort):

@@ -24,7 +24,7 @@ class Macros:
         self._survey, self._budget, self.eligible = survey, budget, eligible
         self.estimator = survey.estimator
         """Set to None for the rounds that count the whole corpus."""
-        self.chosen = np.zeros(len(eligible), bool)
+        self.chosen, self._seen = np.zeros((2, len(eligible)), bool)
         self.gains, self.n_documents = np.zeros((2, len(eligible)))
         doublings = np.log2(np.maximum(survey.candidates.n_atoms, 1), dtype=np.float32)
         self._discount = np.minimum(_DISCOUNT + _DISCOUNT_PER_DOUBLING * doublings, _MAX_DISCOUNT)
@@ -33,13 +33,16 @@ class Macros:
         """Bring the survey's path, `state` and the `live` candidates' gains up to date."""
         absent = 0 if as_shipped or self._budget.teachable else _ABSENT
         absence = absent / np.maximum(self.n_documents[self.chosen], 2)
-        n_blocks = self.estimator.n_blocks if self.estimator else 0
-        state = self._survey.replayer.run(live, self.chosen, piece_costs, absence, n_blocks)
-        self.state = state = self.estimator.extend(state, live, self.chosen) if self.estimator else state
+        blocks = self.estimator.next_sample() if self.estimator else ()
+        state = self._survey.replayer.run(live, self.chosen, piece_costs, absence, blocks)
+        if self.estimator:
+            self._seen[live] = state.saving > 0
+            state = self.estimator.extend(state, live, self.chosen)
+        self.state = state
         n = self.n_documents[live] = state.n_documents
         vouched_for = np.where(n >= self._budget.min_documents, 1 - self._discount[live] / np.maximum(n, 1), 0)
         gains = np.maximum(tempered(state.saving, state.burst, n), 0) * vouched_for
-        self.gains[live] = _MEMORY * self.gains[live] + (1 - _MEMORY) * gains if steady and absent else gains
+        self.gains[live] = _MEMORY * self.gains[live] + (1 - _MEMORY) * gains if steady and absent and not blocks else gains
 
     def leftover(self) -> Usage:
         """The use of the pieces that the macros leave, scaled up to the whole corpus."""
@@ -47,16 +50,18 @@ class Macros:
         usage = piece_usage(survey.lattice, path.visited & (path.macro == 0))
         if not survey.estimator:
             return usage
-        share = survey.estimator.share if self.estimator else survey.estimator.lattice_share
+        share = survey.estimator.share_seen if self.estimator else survey.estimator.lattice_share
         return usage._replace(weight=usage.weight / share)
 
     def swap(self, threshold: float, rent: float, limit: int) -> None:
         """Drop the macros that no longer earn their row, and add those that gain the threshold."""
-        survey, gains = self._survey, self.gains
+        survey, gains, path = self._survey, self.gains, self._survey.replayer.path
         wanted = np.flatnonzero(~self.chosen & (gains >= threshold))
+        if self.estimator:  # The others wait for a sample that shows what they overlap.
+            wanted, path = wanted[self._seen[wanted]], self.estimator.within_sample(path)
         ranked = wanted[np.argsort(-gains[wanted], kind="stable")]
         self.chosen &= gains >= max(rent, threshold / 2)
-        added = accept(ranked, gains, threshold, limit, survey.candidates, survey.replayer.path, survey.lattice.price)
+        added = accept(ranked, gains, threshold, limit, survey.candidates, path, survey.lattice.price)
         self.chosen[added] = True
         self.keep_best(limit)
 

@@ -10,6 +10,7 @@ So each macro may be given an *absence*: the share of documents in which it is t
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -56,14 +57,14 @@ class Replayer:
         self._generator = np.random.default_rng(0)
         self._dearest = lattice.price.max(initial=0)
         self.path = Path.blank(len(lattice.atom))
-        """Through the lattice, in the latest run."""
+        """Through the lattice, in each block's latest run."""
 
     @property
     def n_blocks(self) -> int:
         return len(self._lattice.blocks) + (self._overflow.n_blocks if self._overflow else 0)
 
-    def run(self, live: Array, chosen: Array, piece_costs: Array, absence: Array, n_blocks: int = 0) -> Replay:
-        """Replay the first `n_blocks` blocks, or all, for the `live` candidates, among which are the `chosen`.
+    def run(self, live: Array, chosen: Array, piece_costs: Array, absence: Array, blocks: Sequence[int] = ()) -> Replay:
+        """Replay these `blocks`, or all, for the `live` candidates, among which are the `chosen`.
 
         `absence` has an entry for each chosen macro, and the result one for each live candidate.
         """
@@ -73,12 +74,12 @@ class Replayer:
         macros["candidate"][1:], macros["absence"][1:] = np.flatnonzero(chosen), absence * 0xFFFFFFFF
         macros["salt"] = self._generator.integers(1 << 32, size=len(macros))
         macros["node"] = tips[macros["candidate"]]
-        self.path.visited[:] = False
 
         def run_lane(lane: int) -> tuple[Array, Array]:
             costs, tally = np.zeros(2), nodes.copy()
-            for block in range(lane, n_blocks or self.n_blocks, N_THREADS):
+            for block in (blocks or range(self.n_blocks))[lane::N_THREADS]:
                 track, path = self._block(block)
+                path.visited[:] = False
                 track = track._replace(deepest=tips.take(track.deepest))
                 _backward(track, steps, rows, macros, path)
                 costs += _forward(track, steps, macros, path, tally, self._dearest)

@@ -98,7 +98,7 @@ class Selector:
     def _recount(self, threshold: float, n_swap_rounds: int) -> None:
         """Prepare a round at this threshold. The swap rounds, and those that a sample cannot judge, count all."""
         macros, least = self.macros, self.survey.effort.min_sample_gain * self._least_price
-        in_full = n_swap_rounds in _FULL_RECOUNTS
+        in_full = n_swap_rounds in _FULL_RECOUNTS or bool(n_swap_rounds and macros.estimator)
         if macros.estimator and least and (n_swap_rounds or threshold * macros.estimator.share < least):
             macros.estimator, in_full = None, True
         live = macros.eligible if in_full else macros.chosen | (macros.gains >= threshold * _LIVE)
