@@ -97,7 +97,7 @@ def test_no_token_crosses_from_a_plain_prompt_into_its_completion(style, preset)
 def test_protected_values_keep_their_edges_and_decisions_are_one_token(style, queue, priority, customer):
     _, new = built(style, "safe")
     text = json.dumps({"queue": queue, "priority": priority, "customer": customer, "note": "The customer"})
-    spans = token_spans(new, [text])[0][1]
+    spans = token_spans(new, text)
     pieces = [text[start:end].strip() for start, end in spans]
     assert queue in pieces
     assert str(priority) in pieces

@@ -6,6 +6,7 @@ import io
 import os
 import sys
 import warnings
+from pathlib import Path
 
 import typer
 
@@ -44,6 +45,9 @@ def main() -> None:
         # A vocabulary is millions of small objects with no cycles. Scanning them, then and at exit, takes seconds.
         gc.set_threshold(1_000_000)
         atexit.register(gc.freeze)
+        # These commands touch no weights, but transformers would spend seconds on importing torch if it found it.
+        if Path(getattr(sys.modules["__main__"], "__file__", "")).stem == "vocabx":  # Not in another's process.
+            sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     try:
         app()
     except (VocabXError, OSError) as error:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from tokenizers import Tokenizer
+from tokenizers import Encoding, Tokenizer
 
 from vocabx_hf.report import visible
 from vocabx_hf.vocabulary.adapted import manifest_of
@@ -54,7 +54,7 @@ def protected_values(tokenizer: Any) -> Iterator[str]:
     for kind, examples in (("decision", manifest["decisions"]), ("copy", manifest["copies"])):
         for before, piece, after in examples:
             start, end = len(before), len(before + piece)
-            spans = token_spans(tokenizer, [before + piece + after])[0][1]
+            spans = token_spans(tokenizer, before + piece + after)
             inside = [span for span in spans if span[0] < end and span[1] > start]
             if not inside or inside[0][0] < start or inside[-1][1] > end:
                 yield f"a token crosses the edge of the value after {visible(before)}"
@@ -78,11 +78,12 @@ def as_built(tokenizer: Any, from_file: Tokenizer) -> Iterator[str]:
         yield "the tokens, merges or patterns of tokenizer.json have changed since it was built"
 
 
-def token_spans(tokenizer: Any, texts: list[str]) -> list[tuple[list[int], list[tuple[int, int]]]]:
-    """Each text's ids, and their spans in characters. The spans leave no gaps, whatever the base trims."""
-    encoded = tokenizer(texts, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-    result = []
-    for ids, offsets in zip(encoded["input_ids"], encoded["offset_mapping"], strict=True):
-        previous_ends = [0, *(end for _, end in offsets)]
-        result.append((ids, [(min(span[0], end), span[1]) for span, end in zip(offsets, previous_ends, strict=False)]))
-    return result
+def token_spans(tokenizer: Any, text: str) -> list[tuple[int, int]]:
+    return spans_of(tokenizer(text, add_special_tokens=False, verbose=False).encodings[0])[1]
+
+
+def spans_of(encoding: Encoding) -> tuple[list[int], list[tuple[int, int]]]:
+    """The ids, and their spans in characters. The spans leave no gaps, whatever the base trims."""
+    offsets = encoding.offsets
+    previous_ends = [0, *(end for _, end in offsets)]
+    return encoding.ids, [(min(span[0], end), span[1]) for span, end in zip(offsets, previous_ends, strict=False)]

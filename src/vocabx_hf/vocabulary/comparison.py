@@ -20,7 +20,7 @@ from vocabx_hf.progress import track
 from vocabx_hf.report import Section
 from vocabx_hf.vocabulary.learning import Learner
 from vocabx_hf.vocabulary.start import Start
-from vocabx_hf.vocabulary.tally import in_batches, n_ending_in
+from vocabx_hf.vocabulary.tally import in_batches, n_ending_in, uncut
 
 # Of the ceiling, the share that SuperBPE does best to spend across words, on validation text.
 _TUNED_SUPERBPE_SHARE = 0.7
@@ -77,10 +77,7 @@ def _variants(options: Options, method: str, ceiling: int) -> Iterator[tuple[str
 
 
 def count_fields(tokenizer: Tokenizer, documents: Shelf) -> Counter[str]:
-    if tokenizer.padding or tokenizer.truncation:
-        tokenizer = Tokenizer.from_str(tokenizer.to_str())
-        tokenizer.no_padding()
-        tokenizer.no_truncation()
+    tokenizer = uncut(tokenizer)
     counts: Counter[str] = Counter()
     for batch in in_batches(documents):
         plain = [document.text for document in batch if document.is_plain]

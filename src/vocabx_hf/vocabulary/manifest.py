@@ -23,17 +23,17 @@ _ANSWERS = ("Yes.", '{"a": 1}', "The end", "\nx", "42")
 
 
 def make_manifest(new: Any, base: Any, cuts: Cuts, renderer: Renderer) -> dict[str, Any]:
-    backend, vocab, base_vocab = new.backend_tokenizer, new.get_vocab(), base.get_vocab()
+    backend, n_rows = new.backend_tokenizer, len(new)
     unchanged = {}
     for text in probe_texts(_N_PROBES):
         tokens = base.tokenize(text)
-        nothing_new = all(token in base_vocab for token in new.tokenize(text))
-        if nothing_new and all(token in vocab for token in tokens) and not cuts.touch(text):
+        nothing_new = None not in map(base.backend_tokenizer.token_to_id, new.tokenize(text))
+        if nothing_new and None not in map(backend.token_to_id, tokens) and not cuts.touch(text):
             unchanged[text] = tokens
     return {
         "format_version": FORMAT_VERSION,
-        "n_rows": len(vocab),
-        "fingerprint": fingerprint(backend, len(vocab)),
+        "n_rows": n_rows,
+        "fingerprint": fingerprint(backend, n_rows),
         "end_of_turn": next(iter(new.tokenize(renderer.end_of_turn)[-1:]), None),
         "base_tokens": [[text, tokens] for text, tokens in sorted(unchanged.items())],
         "prefixes": [pair for pair in _chat_probes(renderer) if keeps_prefix(base, *pair)],

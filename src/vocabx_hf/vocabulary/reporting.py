@@ -47,7 +47,7 @@ class Reporter:
         data = f"{len(documents):,} {'held-out' if corpus.held_out else 'training'} row{'s' * (len(documents) > 1)}"
         training = f"{len(corpus.learning):,} training rows"
         kinds = {self.new.convert_tokens_to_ids(token.token): token.kind for token in new_tokens}
-        tally = count_tokens(documents, self.base, self.new, kinds, self.learnt.findings, self.source.added_pattern)
+        tally = count_tokens(documents, self.source, self.new.backend_tokenizer, kinds, self.learnt.findings)
         listed = [
             ListedToken(self.new.backend_tokenizer.decode([i]), token.kind, token.uses, token.gain)
             for i, token in zip(kinds, new_tokens, strict=True)
@@ -65,7 +65,7 @@ class Reporter:
             },
             rows={
                 "basis": "measured", "data": "the two tokenizers", "before": len(self.base), "after": n_rows,
-                "kept": len(self.base.get_vocab().keys() & self.new.get_vocab().keys()),
+                "kept": sum(i is not None for i in map(self.source.tokenizer.token_to_id, self.new.get_vocab())),
                 "new": {kind: sum(token.kind == kind for token in new_tokens) for kind in KINDS},
             },
             tokens={
@@ -181,7 +181,7 @@ class Reporter:
 
 def split_text(tokenizer: Any, text: str) -> list[str]:
     """A text cut where its tokens end. A token that ends inside a character shows as an empty string."""
-    ends = [end for _, end in token_spans(tokenizer, [text])[0][1]]
+    ends = [end for _, end in token_spans(tokenizer, text)]
     return [text[start:end] for start, end in zip([0, *ends], ends, strict=False)]
 
 

@@ -6,15 +6,19 @@ from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from itertools import chain
 
-import regex
+import numpy as np
+from tokenizers import Tokenizer
 
 from vocabx_hf.corpus.document import Document
 from vocabx_hf.corpus.protect import Finding, answer_values
 from vocabx_hf.corpus.shelf import Shelf
 from vocabx_hf.progress import track
-from vocabx_hf.vocabulary.checks import token_spans
+from vocabx_hf.vocabulary.base import Base
+from vocabx_hf.vocabulary.checks import spans_of
+from vocabx_hf.vocabulary.jit import Array
+from vocabx_hf.vocabulary.spelling import FALLBACK_BYTE
 
 _BATCH_BYTES = 1 << 19
 Spans = list[tuple[int, int]]
@@ -30,21 +34,19 @@ class Tally:
 
 
 def count_tokens(
-    documents: Shelf,
-    base: Any,
-    new: Any,
-    kinds: Mapping[int, str],
-    findings: Sequence[Finding],
-    added: regex.Pattern[str],
+    documents: Shelf, base: Base, new: Tokenizer, kinds: Mapping[int, str], findings: Sequence[Finding]
 ) -> Tally:
     """`kinds` gives the kind of each new token, by id."""
-    tally = Tally()
+    tally, tokenizers = Tally(), [uncut(base.tokenizer), uncut(new)]
     protected = {finding.key: finding.kind for finding in findings if finding.is_protected}
+    plain = [_PlainEncoder(tokenizer, base.byte_level) for tokenizer in tokenizers]
     for batch in in_batches(documents):
+        if not protected and all(document.is_plain for document in batch):
+            _count_plain(tally, [document.text for document in batch], plain, kinds)
+            continue
         texts = [document.text for document in batch]
-        for document, (_, old_spans), (ids, spans) in zip(
-            batch, token_spans(base, texts), token_spans(new, texts), strict=True
-        ):
+        encoded = (map(spans_of, each.encode_batch(texts, add_special_tokens=False)) for each in tokenizers)
+        for document, (_, old_spans), (ids, spans) in zip(batch, *encoded, strict=True):
             old_ends, ends = [end for _, end in old_spans], [end for _, end in spans]
             for name, start, end in document.spans():
                 tally.before[name] += n_ending_in(old_ends, start, end)
@@ -54,11 +56,49 @@ def count_tokens(
                         tally.saved[name, kinds[ids[i]]] += n_ending_in(old_ends, *spans[i]) - 1
             for start, _ in document.answers():
                 tally.exceptions["crossed_boundaries"] += _crosses(spans, start) and not _crosses(old_spans, start)
-            for origin, value in answer_values(document, added) if protected else ():
+            for origin, value in answer_values(document, base.added_pattern) if protected else ():
                 if value.key in protected and value.text:
                     start = origin + value.start
                     _check_value(tally, document.text, spans, start, start + len(value.text), protected[value.key])
     return tally
+
+
+class _PlainEncoder:
+    """Offsets take as long again as encoding. Text of one field needs only to line two encodings up, by bytes."""
+
+    def __init__(self, tokenizer: Tokenizer, byte_level: bool) -> None:
+        self._tokenizer, self._byte_level = tokenizer, byte_level
+        self._widths = np.zeros(tokenizer.get_vocab_size(), np.int64)
+
+    def encode(self, texts: list[str]) -> tuple[Array, Array]:
+        """All the texts' ids, and where each token ends. The texts lie far apart, so none can shift another."""
+        rows = [encoding.ids for encoding in self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)]
+        ids = np.fromiter(chain.from_iterable(rows), np.int64)
+        self._widths = np.pad(self._widths, (0, max(ids.max(initial=0) + 1 - len(self._widths), 0)))
+        for i in np.unique(ids[self._widths[ids] == 0]).tolist():
+            token = self._tokenizer.id_to_token(i)
+            self._widths[i] = len(token) if self._byte_level else len(FALLBACK_BYTE.sub(".", token).encode())
+        lengths, ends = np.array(list(map(len, rows))), np.concatenate(([0], np.cumsum(self._widths[ids])))
+        shifts = (np.arange(len(rows)) << 32) - ends[np.cumsum(lengths) - lengths]
+        return ids, ends[1:] + np.repeat(shifts, lengths)
+
+
+def _count_plain(tally: Tally, texts: list[str], encoders: list[_PlainEncoder], kinds: Mapping[int, str]) -> None:
+    (_, old_ends), (ids, ends) = (encoder.encode(texts) for encoder in encoders)
+    tally.before["text"] += len(old_ends)
+    tally.after["text"] += len(ends)
+    saved = np.bincount(ids, np.diff(np.searchsorted(old_ends, ends, side="right"), prepend=0) - 1)
+    for i in kinds.keys() & np.flatnonzero(saved).tolist():
+        tally.saved["text", kinds[i]] += int(saved[i])
+
+
+def uncut(tokenizer: Tokenizer) -> Tokenizer:
+    """The tokenizer, or a copy of it that neither pads nor truncates."""
+    if tokenizer.padding or tokenizer.truncation:
+        tokenizer = Tokenizer.from_str(tokenizer.to_str())
+        tokenizer.no_padding()
+        tokenizer.no_truncation()
+    return tokenizer
 
 
 def in_batches(documents: Shelf) -> Iterator[list[Document]]:

@@ -1,0 +1,26 @@
+import pytest
+import toys
+
+from vocabx_hf import VocabXTokenizerTrainer
+from vocabx_hf.corpus.document import Document
+from vocabx_hf.corpus.shelf import Shelf
+from vocabx_hf.vocabulary.base import Base
+from vocabx_hf.vocabulary.tally import count_tokens
+
+
+@pytest.mark.parametrize("style", ["qwen", "gemma"])
+def test_plain_text_is_counted_as_any_other_field_is_and_never_truncated(style):
+    base, texts = toys.tokenizer(style), toys.texts(toys.tickets())
+    new = VocabXTokenizerTrainer(base, preset="max").train_from_iterator(texts[20:])
+    kinds = {i: "any" for token, i in new.get_vocab().items() if token not in base.vocab}
+    texts = [*texts[:20], "", f"ünknown 語\n\n\t{base.eos_token} {texts[0]}"]
+    n_before = sum(len(base.tokenize(text)) for text in texts)
+    base.backend_tokenizer.enable_truncation(5)
+
+    def count(field):
+        documents = Shelf.of(Document(((field, text),)) for text in texts)
+        tally = count_tokens(documents, Base(base.backend_tokenizer), new.backend_tokenizer, kinds, [])
+        return tally.before[field], tally.after[field], tally.saved[field, "any"]
+
+    assert count("text") == count("user")
+    assert count("text")[0] == n_before > count("text")[2] > n_before / 2
