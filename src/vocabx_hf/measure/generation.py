@@ -20,17 +20,23 @@ def answer_rows(model: Any, tokenizer: Any, rows: Sequence[Any]) -> list[Answer]
     """Each row's last answer, beside the model's."""
     questions = list(filter(None, map(Renderer(tokenizer).last_question, rows)))
     prompts = [tokenizer.encode(prompt, add_special_tokens=not chat) for prompt, _, chat in questions]
-    order = sorted(range(len(prompts)), key=lambda i: len(prompts[i]))
+    expected = [len(tokenizer.tokenize(reference)) + 1 for _, reference, _ in questions]
     stops = stop_ids(model, tokenizer)
-    answers: dict[int, Answer] = {}
-    batches = [order[first : first + _BATCH] for first in range(0, len(order), _BATCH)]
-    for batch in track(batches, "Answering", len(batches)):
-        # Room for an answer twice as long as the longest expected, in this vocabulary.
-        limit = 16 + 2 * max(len(tokenizer.tokenize(questions[i][1])) for i in batch)
-        for i, ids in zip(batch, generate(model, [prompts[i] for i in batch], stops, limit), strict=True):
-            stopped = ids[-1] in stops
-            answers[i] = Answer(questions[i][1], tokenizer.decode(ids[: len(ids) - stopped]), ids, stopped)
-    return [answers[i] for i in range(len(prompts))]
+    written: list[list[int]] = [[] for _ in prompts]
+    # A batch lasts as long as its longest answer. So each answer first gets the room that it is expected to need,
+    # and those that go on are finished together, with room for twice the longest expected.
+    for label, limits in (("Answering", expected), ("Finishing", [16 + 2 * max(expected, default=0)] * len(prompts))):
+        room = {i: limits[i] - len(ids) for i, ids in enumerate(written) if not ids or ids[-1] not in stops}
+        order = sorted(room, key=room.__getitem__)
+        batches = [order[first : first + _BATCH] for first in range(0, len(order), _BATCH)]
+        for batch in track(batches, label, len(batches)):
+            so_far = [prompts[i] + written[i] for i in batch]
+            for i, ids in zip(batch, generate(model, so_far, stops, room[batch[-1]]), strict=True):
+                written[i] += ids
+    return [
+        Answer(reference, tokenizer.decode(ids[:-1] if ids[-1] in stops else ids), ids, ids[-1] in stops)
+        for (_, reference, _), ids in zip(questions, written, strict=True)
+    ]
 
 
 def stop_ids(model: Any, tokenizer: Any) -> list[int]:
