@@ -10,7 +10,10 @@ from running import build, peer, percent, print_table, splits, stored
 from vocabx_hf.prices import Prices, cost
 
 CORPORA = ("contracts", "medical", "science", "news", "python_code", "verdicts", "essays_pt")
-MANUALS = ("reference_de", "reference_ja", "reference_zh", "manpages_de", "manpages_ja", "manpages_ru", "manpages_zh")
+MANUALS = (
+    *(f"reference_{language}" for language in ("de", "ja", "zh")),
+    *(f"manpages_{language}" for language in ("de", "de_masked", "ja", "ru", "zh")),
+)
 TASKS = ("intents", "essays_pt", "tool_calls", "verdicts", "news_open")
 
 

@@ -5,7 +5,8 @@
     python benchmarks/debian.py ROOT CORPORA
 
 A manual page is a row, as its roff source. The Debian Reference has a row for each section of its plain text.
-A tenth of the rows is the test split. The Linux corpora are the first 10 MB, 100 MB and 1 GB of one shuffle of files.
+A tenth of the rows is the test split. `manpages_de_masked` has its e-mail addresses masked, as the other corpora do.
+The Linux corpora are the first 10 MB, 100 MB and 1 GB of one shuffle of files.
 """
 
 import gzip
@@ -55,6 +56,9 @@ def main(root, corpora):
     for name, texts in manuals(Path(root, "usr/share")):
         texts = shuffled(filter(str.strip, texts))
         write(Path(corpora, name), texts[len(texts) // 10 :], texts[: len(texts) // 10])
+        if name == "manpages_de":
+            texts = [re.sub(r"[\w.+\\-]+@[\w\\-]+(\.[\w\\-]+)+", "[email]", text) for text in texts]
+            write(Path(corpora, f"{name}_masked"), texts[len(texts) // 10 :], texts[: len(texts) // 10])
     texts = shuffled(filter(str.strip, linux(next(Path(root, "usr/src").glob("linux-source-*.tar.xz")))))
     test, rest = texts[:200], texts[200:]
     for name, size in LINUX_SIZES.items():
