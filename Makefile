@@ -21,7 +21,7 @@ lint: $(READY)
 # The oldest TRL, transformers and PEFT that pyproject.toml admits, laid over the environment.
 test-oldest: $(OLDEST)
 	PYTHONPATH=$(CURDIR)/$(OLDEST) PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/pytest -p xdist.plugin -n 2 \
-		tests/test_callback.py tests/test_lora.py tests/test_remap.py tests/test_processes.py tests/test_hub.py
+		tests/test_callback.py tests/test_new_rows.py tests/test_lora.py tests/test_remap.py tests/test_processes.py tests/test_hub.py
 
 # Needs Chromium or Chrome on PATH, or named in CHROMIUM.
 test-browser: $(READY)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -20,6 +21,8 @@ OFFLINE_ROUTE = (
     "Swap the vocabulary first, with `vocabx adapt --model MODEL --data DATA --epochs 0 -o DIR`. Then train from "
     "DIR with the same callback, which skips the swap."
 )
+# In a swapped model's record until it has been trained: the new rows, and the spread of each table's old ones.
+UNTRAINED_ROWS = "untrained_rows"
 _SIZE_NAMES = ("vocab_size", "unpadded_vocab_size")
 # Settings by which a model computes with ids, and so depends on their values.
 _ID_ARITHMETIC = ("vocab_offset", "vocab_size_per_layer_input", "ngram_vocab_size_base")
@@ -41,15 +44,16 @@ def resize_and_remap_embeddings(model: Any, base_tokenizer: Any, new_tokenizer: 
     base, new = backend_of(base_tokenizer), backend_of(new_tokenizer)
     check_remappable(root, base)
     manifest = manifest_of(new_tokenizer)
-    n_parameters = _n_parameters(root)
+    n_parameters, untrained = _n_parameters(root), {}
     if manifest.get("method") != "none":
-        _swap(root, base, new, plain_mean=manifest.get("method") == "fvt")
+        untrained = _swap(root, base, new, plain_mean=manifest.get("method") == "fvt")
 
     configs = {"config": root.config.to_dict(), "generation_config": _generation_config(root)}
     setattr(root.config, MANIFEST_KEY, {
         "format_version": FORMAT_VERSION,
         "fingerprint": manifest.get("fingerprint") or fingerprint(new, new.get_vocab_size()),
         "tokens": {name: [new.id_to_token(i) for i in ids] for name, ids in config_ids(configs)},
+        **untrained,
     })  # fmt: skip
     if manifest:
         # How the tokenizer must be saved depends on the model that it is saved beside.
@@ -118,7 +122,8 @@ def check_remappable(model: Any, base: Tokenizer) -> None:
         )
 
 
-def _swap(model: Any, base: Tokenizer, new: Tokenizer, plain_mean: bool) -> None:
+def _swap(model: Any, base: Tokenizer, new: Tokenizer, plain_mean: bool) -> dict[str, Any]:
+    """Returns what the model's record must say of the new rows."""
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     n_old_rows, n_rows = len(embedding.weight), new.get_vocab_size()
     translator = Translator(base, new)
@@ -141,9 +146,16 @@ def _swap(model: Any, base: Tokenizer, new: Tokenizer, plain_mean: bool) -> None
         (table, compose(table.data, sources, for_input if table is embedding.weight else for_output))
         for table in token_parameters(model)
     ]
+    is_new = [len(ids) > 1 for ids in sources]
+    edges = [i for i, pair in enumerate(pairwise([False, *is_new, False])) if pair[0] != pair[1]]
+    untrained = {
+        "spans": [edges[at : at + 2] for at in range(0, len(edges), 2)],
+        "spreads": [float(f"{table.data[::16].float().std():.3g}") for table, _ in tables if table.ndim == 2],
+    }
     for table, rows in tables:
         replace_data(table, rows)
     apply_edits(edits)
+    return {UNTRAINED_ROWS: untrained} if edges else {}
 
 
 def _sources(base: Tokenizer, new: Tokenizer, n_old_rows: int) -> list[list[int]]:

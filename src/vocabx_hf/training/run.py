@@ -15,6 +15,7 @@ from vocabx_hf.progress import say
 from vocabx_hf.publish.hub import push_folder
 from vocabx_hf.publish.rendering import write_report
 from vocabx_hf.training import lora
+from vocabx_hf.training.new_rows import NewRows
 from vocabx_hf.vocabulary.adapted import MANIFEST_KEY, manifest_of
 from vocabx_hf.vocabulary.origin import side_config
 
@@ -32,6 +33,8 @@ class Run:
         self._has_adapter = trainer.model is not unwrapped(trainer.model)
         if self._has_adapter:
             lora.train_token_tables(trainer.model)
+        self._new_rows = NewRows(trainer)
+        trainer.add_callback(self._new_rows)
 
     def train(self, resume_from_checkpoint: Any = None, *arguments: Any, **keywords: Any) -> Any:
         checkpoint = resume_from_checkpoint
@@ -46,7 +49,10 @@ class Run:
                 )
         if self._tokenizer.vocabx_report:
             self._tokenizer.vocabx_report.forget_measurements()
-        result = self._train(resume_from_checkpoint, *arguments, **keywords)
+        try:
+            result = self._train(resume_from_checkpoint, *arguments, **keywords)
+        finally:
+            self._new_rows.release()
         self.save_model()
         self._trainer.accelerator.wait_for_everyone()
         return result
