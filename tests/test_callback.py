@@ -9,6 +9,7 @@ import torch
 import toys
 import trl
 from datasets import Dataset, IterableDataset
+from peft import LoraConfig
 from trainers import config, losses, sft
 from transformers import AutoModelForCausalLM, AutoTokenizer, DataCollatorForLanguageModeling
 from trl import SFTTrainer
@@ -22,7 +23,9 @@ from vocabx_hf import (
     make_sft_trainer,
     resize_and_remap_embeddings,
 )
+from vocabx_hf.measure.quality import measure_quality
 from vocabx_hf.publish.verify import require_sound
+from vocabx_hf.report import Report
 from vocabx_hf.training import rows as streamed
 
 ROWS = toys.tickets(60)
@@ -186,6 +189,30 @@ def test_an_optimizer_over_all_parameters_trains_the_new_rows_of_an_untied_head(
     before = model.lm_head.weight[token].clone()
     trainer.train()
     assert not torch.equal(model.lm_head.weight[token], before)
+
+
+@pytest.mark.parametrize("lora", [None, LoraConfig(r=2, target_modules="all-linear")], ids=["full", "lora"])
+def test_evaluation_rows_give_the_report_the_quality_of_the_saved_model(lora, tmp_path, caplog):
+    held_out = [*toys.tickets(3, seed=1), toys.chat("too long " * 2000, "Yes")]
+    with_callback(*pair(), ROWS, config(tmp_path), eval_dataset=Dataset.from_list(held_out), peft_config=lora).train()
+    report = Report.load(tmp_path / "vocabx_report.json", tmp_path / "vocabx_tokens.tsv")
+    stored, reloaded = (
+        report.quality,
+        (kind.from_pretrained(tmp_path) for kind in (AutoModelForCausalLM, AutoTokenizer)),
+    )
+    measure_quality(*reloaded, held_out[:3], report)
+    assert stored["bits_per_byte"] == pytest.approx(report.quality["bits_per_byte"], abs=1e-3)
+    assert (stored["data"], stored["control"]) == ("3 evaluation rows", None)
+    assert "failed to stop" in caplog.text
+    assert "failed to stop" in (tmp_path / "README.md").read_text()
+
+
+def test_a_model_that_cannot_be_scored_is_still_saved(tmp_path, caplog, monkeypatch):
+    model, tokenizer = pair()
+    monkeypatch.setattr(model, "generate", lambda **_: torch.empty(1 << 60))
+    with_callback(model, tokenizer, ROWS, config(tmp_path), eval_dataset=OTHER).train()
+    assert "could not be scored" in caplog.text
+    require_sound(tmp_path)
 
 
 def test_packing_is_mentioned_once(tmp_path, caplog):

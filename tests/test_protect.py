@@ -74,7 +74,9 @@ def test_dates_and_times_are_no_decisions_however_few(form):
 
 def test_a_schemas_enum_makes_a_decision_of_a_value_that_never_varies():
     schema = {"pets": {"type": "string", "enum": ["allowed", "barred"]}, "v": {"enum": ["one"]}}
-    rows = [toys.chat(f"{json.dumps(schema, indent=1)} Flat {i}?", '{"pets": "allowed", "v": "one"}') for i in range(60)]
+    rows = [
+        toys.chat(f"{json.dumps(schema, indent=1)} Flat {i}?", '{"pets": "allowed", "v": "one"}') for i in range(60)
+    ]
     trainer = VocabXTokenizerTrainer(toys.tokenizer())
     new = trainer.train_from_iterator(rows)
     assert [found["kind"] for found in trainer.report.protected["keys"]] == ["decision", "structure"]

@@ -34,6 +34,16 @@ def measure_quality(model: Any, tokenizer: Any, rows: Sequence[Any], report: Rep
     return answers
 
 
+def rows_within(rows: Sequence[Any], tokenizer: Any, max_length: int | None) -> list[Any]:
+    """Without the chats that training would have cut short. Plain text is scored in windows, so all of it stays."""
+    documents = map(Renderer(tokenizer).render, rows)
+    return [
+        row
+        for row, document in zip(rows, documents, strict=True)
+        if document.is_plain or not max_length or len(tokenizer.encode(document.text, verbose=False)) <= max_length
+    ]
+
+
 def _token_use(answers: Sequence[Answer], tokenizer: Any, new_texts: set[str]) -> Section:
     pieces = [tokenizer.decode([i]) for answer in answers for i in answer.ids[: len(answer.ids) - answer.stopped]]
     n_shortest = sum(len(tokenizer.tokenize(answer.text)) for answer in answers)

@@ -18,6 +18,7 @@ from vocabx_hf.errors import VocabXError
 from vocabx_hf.model.remap import unwrapped
 from vocabx_hf.options import Options
 from vocabx_hf.report import Report
+from vocabx_hf.training.rows import scored_rows
 from vocabx_hf.training.run import Run
 from vocabx_hf.training.swap import bind, swap_vocabulary
 
@@ -44,7 +45,7 @@ class VocabXCallback(TrainerCallback):
             self._swapped.add(unwrapped(arguments["model"]))
             init(trainer, **arguments)
         self.report = tokenizer.vocabx_report
-        Run(trainer, tokenizer)
+        Run(trainer, tokenizer, scored_rows(arguments))
 
     def on_init_end(self, args: Any, state: Any, control: Any, model: Any = None, **_: Any) -> None:
         if unwrapped(model) not in self._swapped:

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from transformers import TrainerCallback
 
+from vocabx_hf.model.hardware import is_sharded
 from vocabx_hf.model.remap import UNTRAINED_ROWS, record_of, token_parameters, unwrapped
 from vocabx_hf.progress import say
 
@@ -38,8 +39,7 @@ class NewRows(TrainerCallback):
         while hasattr(optimizer, "optimizer"):
             optimizer = optimizer.optimizer
         tables = [table for table in token_parameters(model) if table.ndim == 2]
-        sharded = self._trainer.is_fsdp_enabled or any(hasattr(table, "device_mesh") for table in tables)
-        if sharded or self._trainer.is_deepspeed_enabled or not _ADAM.fullmatch(type(optimizer).__name__):
+        if is_sharded(self._trainer) or not _ADAM.fullmatch(type(optimizer).__name__):
             if state.is_world_process_zero:
                 say("the new rows learn no faster than the rest: that needs Adam or AdamW, on unsharded weights.")
             return

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sized
+from itertools import islice
 from typing import Any
 
 from vocabx_hf.errors import VocabXError
@@ -10,6 +11,7 @@ from vocabx_hf.errors import VocabXError
 # A stream may have no end, so the vocabulary is learnt from its start.
 MAX_STREAMED_ROWS = 100_000
 MAX_STREAMED_CHARACTERS = 100_000_000
+MAX_SCORED_ROWS = 100
 
 
 def check_untokenized(arguments: Mapping[str, Any]) -> None:
@@ -18,10 +20,13 @@ def check_untokenized(arguments: Mapping[str, Any]) -> None:
             "With skip_prepare_dataset, TRL does not tokenize, so the model would train on old ids. Remove it from "
             "dataset_kwargs and pass the text."
         )
-    evaluation = arguments.get("eval_dataset")
-    data_sets = evaluation.values() if isinstance(evaluation, Mapping) else [evaluation]
-    for data_set in (arguments.get("train_dataset"), *data_sets):
+    for data_set in (arguments.get("train_dataset"), *_eval_sets(arguments)):
         check_has_no_ids(data_set)
+
+
+def _eval_sets(arguments: Mapping[str, Any]) -> list[Any]:
+    evaluation = arguments.get("eval_dataset")
+    return list(evaluation.values()) if isinstance(evaluation, Mapping) else [] if evaluation is None else [evaluation]
 
 
 def check_has_no_ids(data_set: Any) -> None:
@@ -41,8 +46,17 @@ def _id_columns(row: Any) -> set[str]:
 
 
 def training_rows(arguments: Mapping[str, Any]) -> Iterator[Any]:
-    data_set, formatting = arguments["train_dataset"], arguments.get("formatting_func")
-    text_field = arguments["args"].dataset_text_field
+    return _rows(arguments["train_dataset"], arguments)
+
+
+def scored_rows(arguments: Mapping[str, Any]) -> list[Any]:
+    """The evaluation rows that the trained model is scored on: the first of each set."""
+    sets = _eval_sets(arguments)
+    return [row for each in sets for row in islice(_rows(each, arguments), max(MAX_SCORED_ROWS // len(sets), 1))]
+
+
+def _rows(data_set: Any, arguments: Mapping[str, Any]) -> Iterator[Any]:
+    formatting, text_field = arguments.get("formatting_func"), arguments["args"].dataset_text_field
     n_characters = 0
     for n_rows, row in enumerate(data_set, 1):
         if formatting:

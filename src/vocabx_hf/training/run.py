@@ -1,15 +1,17 @@
-"""Look after one trainer once its vocabulary is swapped: resuming, exporting, the card and the push."""
+"""Look after one trainer once its vocabulary is swapped: resuming, exporting, scoring, the card and the push."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from transformers.trainer_utils import get_last_checkpoint
 
-from vocabx_hf.errors import VocabXError
+from vocabx_hf.errors import VocabXError, first_line
 from vocabx_hf.folders import ADAPTER_FILES
+from vocabx_hf.measure.quality import measure_quality, rows_within
+from vocabx_hf.model.hardware import is_sharded
 from vocabx_hf.model.remap import unwrapped
 from vocabx_hf.progress import say
 from vocabx_hf.publish.hub import push_folder
@@ -23,8 +25,8 @@ from vocabx_hf.vocabulary.origin import side_config
 class Run:
     """Takes over four methods of the trainer object. Its class is left alone."""
 
-    def __init__(self, trainer: Any, tokenizer: Any) -> None:
-        self._trainer, self._tokenizer = trainer, tokenizer
+    def __init__(self, trainer: Any, tokenizer: Any, eval_rows: Sequence[Any] = ()) -> None:
+        self._trainer, self._tokenizer, self._eval_rows = trainer, tokenizer, eval_rows
         self._train, self._save_model = trainer.train, trainer.save_model
         self._output = Path(trainer.args.output_dir)
         self._tags = {"trl", "sft"}
@@ -53,9 +55,30 @@ class Run:
             result = self._train(resume_from_checkpoint, *arguments, **keywords)
         finally:
             self._new_rows.release()
-        self.save_model()
+        self._export(self._output)
+        self._score()
+        if self._trainer.args.push_to_hub:
+            self._push(self._output)
         self._trainer.accelerator.wait_for_everyone()
         return result
+
+    def _score(self) -> None:
+        """Put the trained model's quality in the report. The model is saved by now, and no fault here is fatal."""
+        trainer, tokenizer, report = self._trainer, self._tokenizer, self._tokenizer.vocabx_report
+        if not (self._eval_rows and report and trainer.args.should_save) or is_sharded(trainer):
+            return
+        was_training = trainer.model.training
+        try:
+            if rows := rows_within(self._eval_rows, tokenizer, trainer.args.max_length):
+                say(f"scoring the model on {len(rows):,} evaluation rows, for the report.")
+                measure_quality(trainer.model, tokenizer, rows, report)
+                for warning in report.quality.get("warnings", ()):
+                    say(warning)
+                self._write_report(self._output)
+        except Exception as error:  # Memory, above all.
+            say(f"the model is saved, but could not be scored: {first_line(error)}. Use `vocabx bench` on the folder.")
+        finally:
+            trainer.model.train(was_training)
 
     def save_model(self, output_dir: Any = None, _internal_call: bool = False) -> None:
         """A checkpoint is saved as ever. Any other save is an export, which stock loaders read."""
@@ -81,7 +104,7 @@ class Run:
     def _export(self, folder: Path) -> None:
         trainer = self._trainer
         model = unwrapped(trainer.model)
-        whole = not (trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled or getattr(model, "is_quantized", False))
+        whole = not (is_sharded(trainer) or getattr(model, "is_quantized", False))
         # Trainer turns the cache off, and a served model wants it on.
         text_config = model.config.get_text_config()
         used_cache, text_config.use_cache = getattr(text_config, "use_cache", True), True

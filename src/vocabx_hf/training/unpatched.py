@@ -7,6 +7,7 @@ from typing import Any
 
 from trl import SFTTrainer
 
+from vocabx_hf.training.rows import scored_rows
 from vocabx_hf.training.run import Run
 from vocabx_hf.training.swap import bind, swap_vocabulary
 
@@ -21,7 +22,7 @@ class VocabXSFTTrainer(SFTTrainer):
         arguments = bind(positional, keywords)
         with swap_vocabulary(arguments, vocabx or {}) as tokenizer:
             super().__init__(**arguments)
-        Run(self, tokenizer)
+        Run(self, tokenizer, scored_rows(arguments))
 
 
 def make_sft_trainer(*positional: Any, vocabx: Mapping[str, Any] | None = None, **keywords: Any) -> Any:
@@ -29,5 +30,5 @@ def make_sft_trainer(*positional: Any, vocabx: Mapping[str, Any] | None = None, 
     arguments = bind(positional, keywords)
     with swap_vocabulary(arguments, vocabx or {}) as tokenizer:
         trainer = SFTTrainer(**arguments)
-    Run(trainer, tokenizer)
+    Run(trainer, tokenizer, scored_rows(arguments))
     return trainer

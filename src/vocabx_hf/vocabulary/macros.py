@@ -42,7 +42,9 @@ class Macros:
         n = self.n_documents[live] = state.n_documents
         vouched_for = np.where(n >= self._budget.min_documents, 1 - self._discount[live] / np.maximum(n, 1), 0)
         gains = np.maximum(tempered(state.saving, state.burst, n), 0) * vouched_for
-        self.gains[live] = _MEMORY * self.gains[live] + (1 - _MEMORY) * gains if steady and absent and not blocks else gains
+        self.gains[live] = (
+            _MEMORY * self.gains[live] + (1 - _MEMORY) * gains if steady and absent and not blocks else gains
+        )
 
     def leftover(self) -> Usage:
         """The use of the pieces that the macros leave, scaled up to the whole corpus."""
