@@ -16,8 +16,9 @@ from vocabx_hf.corpus.sources import Source
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RESULTS = Path(__file__).parent / "results"
-# An article of news_open is as long as a dozen rows of intents.
-BATCH_SIZES = {"intents": 8, "verdicts": 8, "news_open": 2}
+BATCH_SIZES = {"intents": 8, "verdicts": 8, "news_open": 4}
+# Training texts are cut by characters, not tokens, so that every vocabulary sees the same text.
+MAX_CHARACTERS = 4_000
 # The last rows of each training file, which no run trains on.
 N_VALIDATION_ROWS = {"intents": 300, "verdicts": 100, "news_open": 15}
 
@@ -92,6 +93,8 @@ def train(run, rows, folder, prepare):
 
     if "messages" in rows[0]:
         rows = [{"prompt": row["messages"][:-1], "completion": row["messages"][-1:]} for row in rows]
+    else:
+        rows = [{"text": row["text"][:MAX_CHARACTERS]} for row in rows]
     gpu = torch.cuda.is_available()
     callback = VocabXCallback(method=run.method, vocab_size=run.vocab_size)
     trainer = (SFTTrainer if gpu else UnpaddedTrainer)(

@@ -34,7 +34,7 @@ NEW_ROWS = {
 }
 FLOORS = [
     *(Run("intents", 300, variant=f"floor{floor}") for floor in (3, 10, 25, 75)),
-    *(Run("news_open", 150, variant=f"floor{floor}") for floor in (10, 25)),
+    *(Run("news_open", 254, variant=f"floor{floor}") for floor in (10, 25)),
 ]
 
 

@@ -76,7 +76,7 @@ class _PlainEncoder:
         ids = np.fromiter(chain.from_iterable(rows), np.int64)
         self._widths = np.pad(self._widths, (0, max(ids.max(initial=0) + 1 - len(self._widths), 0)))
         for i in np.unique(ids[self._widths[ids] == 0]).tolist():
-            token = self._tokenizer.id_to_token(i)
+            token = self._tokenizer.id_to_token(i) or ""
             self._widths[i] = len(token) if self._byte_level else len(FALLBACK_BYTE.sub(".", token).encode())
         lengths, ends = np.array(list(map(len, rows))), np.concatenate(([0], np.cumsum(self._widths[ids])))
         shifts = (np.arange(len(rows)) << 32) - ends[np.cumsum(lengths) - lengths]
