@@ -11,6 +11,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 from vocabx_hf import Prices, VocabXError, VocabXTokenizerTrainer
 from vocabx_hf.corpus import shapes
 from vocabx_hf.corpus.render import Renderer
+from vocabx_hf.vocabulary import learning
 
 
 def train(rows, base=None, eval_data=None, **options):
@@ -43,7 +44,7 @@ def test_each_miner_and_the_subword_layer_contribute():
     rows = [
         f"{noise()} {toys.NEW_WORD} {noise()} as a matter of fact {noise()}. Nothing else is promised here. {noise()}\n"
         f"Terms and Conditions\n{noise()}(**kwargs): {{[{noise()} {noise()}qz{noise()}"
-        for _ in range(60)
+        for _ in range(400)
     ]
     _, report = train(rows)
     kinds = {token.text.strip(): token.kind for token in report.new_tokens}
@@ -65,7 +66,8 @@ def test_each_layer_keeps_to_its_own_budget(max_macros, max_subwords):
     assert (len(report.new_tokens) - n_subwords, n_subwords) == (max_macros, max_subwords)
 
 
-def test_safe_admits_only_tokens_that_enough_rows_use_in_the_end():
+def test_safe_admits_only_tokens_that_enough_rows_use_in_the_end(monkeypatch):
+    monkeypatch.setitem(learning.MIN_SAVING, "safe", 0)  # Or that floor would hide this one.
     rows = toys.texts(toys.tickets(200)) + toys.prose()
     new, report = train(rows, eval_data=["Another row."])
     n_rows = Counter(token for text in set(rows) for token in set(new.tokenize(text)))

@@ -24,6 +24,8 @@ class Budget:
     """Whether macros must follow the base's pieces, and subwords be common in the final encoding."""
     row_share: float = 0
     """If not 0, a row must save this share of the cost of all the generated text."""
+    min_saving: int = 0
+    """The tokens that a new token must save where the model writes free text, as `teaching` counts them."""
 
 
 @dataclass(frozen=True)

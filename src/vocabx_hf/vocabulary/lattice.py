@@ -16,6 +16,7 @@ import numpy as np
 import regex
 
 from vocabx_hf.corpus.document import Document
+from vocabx_hf.corpus.free_text import free_spans
 from vocabx_hf.corpus.privacy import private_spans
 from vocabx_hf.corpus.protect import Finding, answer_values
 from vocabx_hf.corpus.shelf import Shelf
@@ -31,6 +32,8 @@ COPIED = 1  # in a copied value of an answer
 SOURCE = 2  # in the prompt's text that such a value is copied from
 WALL = 4  # an answer starts or ends here
 HOLDS_WALL = 8  # the same, but inside this atom
+ANSWER = 16  # in an answer; marked under `safe` only, as is the next
+FREE = 32  # in free text that the model writes
 
 # A corpus of a few long rows counts as about this many documents, of at least this length.
 _FEW_DOCUMENTS, _MIN_DOCUMENT_LENGTH = 64, 4_000
@@ -77,6 +80,7 @@ class Layout:
         """A decision is always one token, so it is counted here and has no position."""
         self._base, self._cuts, self._options = base, cuts, options
         self._cut_pattern = regex.compile(cuts.pattern) if cuts.pattern else None
+        self._kinds = {finding.key: finding.kind for finding in findings}
         self._copied_keys = {finding.key for finding in findings if finding.kind == "copy"}
         self._document_length = max(n_bytes // _FEW_DOCUMENTS, _MIN_DOCUMENT_LENGTH)
         self._block_bytes = min(max(n_bytes // _N_BLOCKS, _MIN_BLOCK_BYTES), _MAX_BLOCK_BYTES)
@@ -141,10 +145,14 @@ class Layout:
             start = resume
 
     def _mark(self, marks: Array, documents: list[Document], rows: list[int], starts: Array, ends: Array) -> None:
-        spans: dict[int, list[tuple[int, int]]] = {COPIED: [], SOURCE: []}
+        spans: dict[int, list[tuple[int, int]]] = {COPIED: [], SOURCE: [], ANSWER: [], FREE: []}
         walls = []
         for document, row in zip(documents, rows, strict=False):
             walls += [row + edge for answer in document.answers() for edge in answer]
+            if self._options.preset == "safe":
+                free = free_spans(document, self._kinds, self._base.added_pattern)
+                for mark, found in ((ANSWER, document.answers()), (FREE, free)):
+                    spans[mark] += [(row + start, row + end) for start, end in found]
             text = document.text
             for origin, value in answer_values(document, self._base.added_pattern) if self._copied_keys else ():
                 if value.key in self._copied_keys and value.text:

@@ -31,6 +31,8 @@ from vocabx_hf.vocabulary.unspaced import Unspaced, is_unspaced
 
 # The fewest documents that must use a macro. One is no evidence of a repeat, and a fine-tune needs many.
 MIN_DOCUMENTS = {"safe": 25, "max": 2}
+# The fewest tokens that a token other than structure must save, where the model writes free text.
+MIN_SAVING = {"safe": 250, "max": 0}
 
 
 @dataclass(frozen=True)
@@ -145,4 +147,5 @@ class Learner:
             min_documents=MIN_DOCUMENTS[options.preset],
             teachable=options.preset == "safe",
             row_share=self.row_share,
+            min_saving=MIN_SAVING[options.preset],
         )

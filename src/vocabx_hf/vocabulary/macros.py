@@ -8,6 +8,7 @@ from vocabx_hf.vocabulary.choice import Budget
 from vocabx_hf.vocabulary.jit import Array
 from vocabx_hf.vocabulary.replay import accept
 from vocabx_hf.vocabulary.survey import Survey
+from vocabx_hf.vocabulary.teaching import least_gains
 from vocabx_hf.vocabulary.usage import Usage, piece_usage, tempered
 
 # A saving seen in `n` documents counts for `(n - d) / n` of itself. `d` grows with each doubling of a macro's
@@ -28,6 +29,7 @@ class Macros:
         self.gains, self.n_documents = np.zeros((2, len(eligible)))
         doublings = np.log2(np.maximum(survey.candidates.n_atoms, 1), dtype=np.float32)
         self._discount = np.minimum(_DISCOUNT + _DISCOUNT_PER_DOUBLING * doublings, _MAX_DISCOUNT)
+        self._least = least_gains(survey.lattice, survey.candidates, budget.min_saving)
 
     def replay(self, live: Array, piece_costs: Array, *, steady: bool = False, as_shipped: bool = False) -> None:
         """Bring the survey's path, `state` and the `live` candidates' gains up to date."""
@@ -42,6 +44,7 @@ class Macros:
         n = self.n_documents[live] = state.n_documents
         vouched_for = np.where(n >= self._budget.min_documents, 1 - self._discount[live] / np.maximum(n, 1), 0)
         gains = np.maximum(tempered(state.saving, state.burst, n), 0) * vouched_for
+        gains[gains < self._least[live]] = 0
         self.gains[live] = (
             _MEMORY * self.gains[live] + (1 - _MEMORY) * gains if steady and absent and not blocks else gains
         )
@@ -75,7 +78,7 @@ class Macros:
         """Which macros match does not depend on the BPE, so what this leaves stays common enough to teach."""
         while True:
             self.replay(self.chosen, piece_costs, steady=True)
-            rare = self.chosen & (self.n_documents < self._budget.min_documents)
+            rare = self.chosen & ((self.n_documents < self._budget.min_documents) | (self.gains < self._least))
             if not (self._budget.teachable and rare.any()):
                 return
             self.chosen &= ~rare

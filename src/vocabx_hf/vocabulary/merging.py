@@ -42,6 +42,7 @@ class Rule(NamedTuple):
     min_documents: int
     discount: float = 0.0
     """A pair that stands in `n` documents gains `(n - discount) / n` of its weight."""
+    min_lessons: int = 0
 
 
 class Rivals(NamedTuple):
@@ -62,16 +63,18 @@ def learn_merges(
     taken: Array,
     rule: Rule,
     rivals: Rivals | None = None,
+    lessons: Array | None = None,
 ) -> Merges:
     """Merge the best pair, again and again, while it gains the threshold. Among equals the lowest tokens go first.
 
     No merge joins a token that the mask `frozen` picks to the one before it, or spells a string whose hash is in
-    `taken`.
+    `taken`. A pair has the `lessons` of the sequences that it stands in.
     """
     n_tokens, lengths = len(traits.hash), np.diff(sequences.starts)
     rivals = rivals or Rivals(np.zeros(0), np.zeros(n_tokens, np.int32), rule.limit)
     room = min(rule.limit, rivals.max_own, len(sequences.tokens))
-    rule = Rule(min(rule.limit, room + len(rivals.gains)), float(rule.threshold), rule.min_documents, rule.discount)
+    rule = rule._replace(limit=min(rule.limit, room + len(rivals.gains)), threshold=float(rule.threshold))
+    lessons = np.zeros(len(lengths)) if lessons is None else lessons
     traits = Traits(*(np.concatenate((column, np.zeros(room, column.dtype))) for column in traits))
 
     places = np.empty(len(sequences.tokens), _PLACE)
@@ -84,7 +87,7 @@ def learn_merges(
     places["pair"][at] = Numbering().add(keys)[0]
     del at, keys
 
-    pairs, gains, n_rivals = _learn(places, usage, frozen, traits, np.sort(taken), rule, rivals, n_tokens)
+    pairs, gains, n_rivals = _learn(places, usage, lessons, frozen, traits, np.sort(taken), rule, rivals, n_tokens)
     alive = places["token"] >= 0
     starts = np.concatenate(([0], np.cumsum(alive)))[sequences.starts]
     segmentation = Segmentation(places["token"][alive], starts)
@@ -93,8 +96,9 @@ def learn_merges(
 
 @compiled
 def _learn(
-    places: Array, usage: Usage, frozen: Array, traits: Traits, taken: Array, rule: Rule, rivals: Rivals, n_tokens: int
-) -> tuple[Array, Array, int]:
+    places: Array, usage: Usage, lessons: Array, frozen: Array, traits: Traits, taken: Array, rule: Rule,
+    rivals: Rivals, n_tokens: int,
+) -> tuple[Array, Array, int]:  # fmt: skip
     """Each pair has a linked list of its places, and waits in a heap under a gain that can only have fallen."""
     # A merge adds at most two links and two pairs for each place that it removes. Unused pages are never touched.
     pairs, links = np.empty(3 * len(places), _PAIR), np.empty((3 * len(places), 2), np.int32)
@@ -131,7 +135,7 @@ def _learn(
         gain, found = pairs[pair].weight, [0][:0]
         if gain >= -bound * (1 - 1e-9):
             found = _places_of(pair, pairs, links, places)
-            gain = _gain(found, places, usage, frozen, rule)
+            gain = _gain(found, places, usage, lessons, frozen, rule)
         if gain < -bound or not found:
             if gain >= rule.threshold:
                 heapq.heappush(heap, (-gain, key, pair))
@@ -178,15 +182,18 @@ def _places_of(pair: int, pairs: Array, links: Array, places: Array) -> list[int
 
 
 @compiled
-def _gain(found: list[int], places: Array, usage: Usage, frozen: Array, rule: Rule) -> float:
-    weight, n_counted, signature = 0.0, 0, np.uint64(0)
+def _gain(found: list[int], places: Array, usage: Usage, lessons: Array, frozen: Array, rule: Rule) -> float:
+    weight, n_lessons, n_counted, signature = 0.0, 0.0, 0, np.uint64(0)
     for at in found:
         sequence = places[at].sequence
         if frozen[places[at].after]:
             return 0.0
         weight += usage.weight[sequence]
+        n_lessons += lessons[sequence]
         n_counted += usage.n_documents[sequence]
         signature |= usage.signature[sequence]
+    if n_lessons < rule.min_lessons:
+        return 0.0
     n_documents = distinct_documents(n_counted, signature)
     return weight * (1 - rule.discount / n_documents) if n_documents >= rule.min_documents else 0.0
 

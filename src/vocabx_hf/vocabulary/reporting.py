@@ -17,7 +17,7 @@ from vocabx_hf.report import ListedToken, Report, Section, saving
 from vocabx_hf.vocabulary.adapted import manifest_of
 from vocabx_hf.vocabulary.base import Base
 from vocabx_hf.vocabulary.checks import token_spans
-from vocabx_hf.vocabulary.learning import MIN_DOCUMENTS, Learnt
+from vocabx_hf.vocabulary.learning import MIN_DOCUMENTS, MIN_SAVING, Learnt
 from vocabx_hf.vocabulary.miners import MINERS
 from vocabx_hf.vocabulary.origin import describe_base
 from vocabx_hf.vocabulary.tally import Tally, count_tokens
@@ -156,9 +156,11 @@ class Reporter:
                 "No row was held out, so the savings are on training rows and too high. Pass evaluation data."
             )
         if self.options.method != "none" and saving(_pair(tally.before.total(), tally.after.total())) < 0.01:
+            preset = self.options.preset
+            in_free_text = f", and in free text save {MIN_SAVING[preset]} tokens" if MIN_SAVING[preset] else ""
             warnings.append(
-                f"The new vocabulary saves under 1% of the tokens. With preset={self.options.preset!r} a macro must "
-                f"stand in {MIN_DOCUMENTS[self.options.preset]} distinct rows: add data, or raise the budgets."
+                f"The new vocabulary saves under 1% of the tokens. With preset={preset!r} a macro must "
+                f"stand in {MIN_DOCUMENTS[preset]} distinct rows{in_free_text}: add data, or raise the budgets."
             )
         if n_own:
             warnings.append(

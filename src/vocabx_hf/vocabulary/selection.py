@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -23,6 +24,7 @@ from vocabx_hf.vocabulary.merging import Merges, Rule, learn_merges
 from vocabx_hf.vocabulary.miners import MINERS, harmless
 from vocabx_hf.vocabulary.pruning import Ancestry, token_usage
 from vocabx_hf.vocabulary.survey import Survey
+from vocabx_hf.vocabulary.teaching import are_numbers, lessons_per_cost, writes_free_text
 from vocabx_hf.vocabulary.traits import traits_of
 from vocabx_hf.vocabulary.unspaced import Unspaced
 from vocabx_hf.vocabulary.usage import Usage, base_path, piece_usage, protected_steps
@@ -48,6 +50,7 @@ class Selector:
         budget: Budget,
         unspaced: Unspaced | None,
     ) -> None:
+        budget = budget if writes_free_text(survey.lattice) else replace(budget, min_saving=0)
         self.survey, self.base, self.ancestry, self.budget, self.unspaced = survey, base, ancestry, budget, unspaced
         lattice, candidates = survey.lattice, survey.candidates
         self._least_price = float(lattice.price.min(where=lattice.price > 0, initial=lattice.price.max(initial=1)))
@@ -73,6 +76,10 @@ class Selector:
             eligible &= harmless(candidates, lattice.marks, on_grid, budget.teachable)
         self.frozen = self.is_decision | (piece_usage(lattice, protected_steps(lattice.marks, on_grid)).n_documents > 0)
         self.n_documents_at_start = ancestry.usage(self.unpruned, piece_usage(lattice, on_grid))[1]
+        self._lessons_per_cost = np.zeros(len(spelt))
+        if budget.min_saving:
+            self.frozen |= are_numbers(lattice.pieces)
+            self._lessons_per_cost = lessons_per_cost(lattice, on_grid)
 
         self.macros = Macros(survey, eligible, budget)
         self.macros.replay(eligible, self.piece_costs)
@@ -134,9 +141,11 @@ class Selector:
     def _learn_subwords(self, usage: Usage, threshold: float, limit: int, barred: Sequence[Array] = ()) -> Merges:
         """Merges that go on from where the base's stop. A word seen once may come again, but cannot be taught."""
         taken = np.concatenate((self.taken, self.survey.candidates.hash[self.macros.chosen], *barred))
-        rule = Rule(limit, threshold, self.budget.min_documents if self.budget.teachable else 1, _SUBWORD_DISCOUNT)
+        min_documents = self.budget.min_documents if self.budget.teachable else 1
+        rule = Rule(limit, threshold, min_documents, _SUBWORD_DISCOUNT, self.budget.min_saving)
         pieces, _ = self.pieces.encode(self.kept, self.whole)
-        return learn_merges(pieces, usage, np.repeat(self.frozen, np.diff(pieces.starts)), self.traits, taken, rule)
+        frozen, lessons = np.repeat(self.frozen, np.diff(pieces.starts)), self._lessons_per_cost * usage.weight
+        return learn_merges(pieces, usage, frozen, self.traits, taken, rule, lessons=lessons)
 
     def _set_subwords(self, subwords: Merges) -> None:
         self.subword_gains = subwords.gains

@@ -1,0 +1,51 @@
+import json
+import random
+
+import pytest
+import regex
+import toys
+
+from vocabx_hf import VocabXTokenizerTrainer
+from vocabx_hf.corpus.document import Document
+from vocabx_hf.corpus.free_text import free_spans
+from vocabx_hf.vocabulary.reporting import split_text
+
+KINDS = {"mood": "decision", "who": "copy", "why": "free"}
+
+
+@pytest.mark.parametrize(
+    ("answer", "free"),
+    [
+        ('{"mood": "glad", "why": "It is warm."}', ["It is warm."]),
+        ('```json\n{\n  "all": [\n    {\n      "mood": "glad",\n      "who": null\n    }\n  ]\n}\n```', []),
+        ('<think>\nSo, glad.\n</think>\n{"mood": "glad"}', ["So, glad.\n"]),
+        ("<mood>glad</mood>\n<why>暖かい</why>", ["暖かい"]),
+        ("Findings:\nmood: glad\nwhy: It is warm.", ["It is warm."]),
+        ("Note: it is warm.\nAnd dry.", ["Note: it is warm.\n", "And dry."]),
+    ],
+)
+def test_free_text_is_what_is_neither_structure_nor_a_known_value(answer, free):
+    document = Document((("user", "How <end> is it?"), ("assistant", answer + "<end>")))
+    spans = sorted(free_spans(document, KINDS, regex.compile("<end>")))
+    assert [document.text[start:end] for start, end in spans] == free
+
+
+def prose(generator, *phrases):
+    words = ["".join(generator.choices("aeioubdklmnrst", k=6)) for _ in range(12)]
+    return " ".join(words[:1] + generator.sample([*words[1:], *phrases], 11 + len(phrases)))
+
+
+@pytest.mark.parametrize("style", ["qwen", "gemma"])
+def test_safe_fuses_the_envelope_and_only_what_free_text_can_teach(style):
+    generator, rows = random.Random(0), []
+    for i in range(90):
+        reason = prose(generator, *["of the"] * 6, *["4711"] * 6, *["to a"] * (i % 2))
+        answer = json.dumps({"mood": ("glad", "sad")[i % 2], "why": reason})
+        rows.append(toys.chat(prose(generator, *["to a"] * 9), answer))
+    base = toys.tokenizer(style)
+    safe, most = (VocabXTokenizerTrainer(base, preset=preset).train_from_iterator(rows) for preset in ("safe", "max"))
+
+    assert split_text(safe, '{"mood": "sad", "why": "xyz')[:3] == ['{"mood": "', "sad", '", "why": "']
+    assert " of the" in split_text(safe, "x of the x")
+    for text in ("x to a x", "x 4711 x"):
+        assert split_text(safe, text) == split_text(base, text) != split_text(most, text)
