@@ -22,7 +22,7 @@ MATCHED = {
     "LoRA": [Run("intents", 1600, lora=True)],
     "`vocab_size=21_000`": [Run("intents", 1600, vocab_size=21_000)],
 }
-SCORED = {"`verdicts`": [Run("verdicts", 320)], "`news_open`": [Run("news_open", 254)]}
+SCORED = {"`verdicts`": [Run("verdicts", 600)], "`news_open`": [Run("news_open", 254)]}
 
 
 def finished(settings):

@@ -90,6 +90,7 @@ def train(run, rows, folder, prepare):
     from unpadded import UnpaddedTrainer
 
     from vocabx_hf import VocabXCallback
+    from vocabx_hf.model.hardware import has_fast_bfloat16
 
     if "messages" in rows[0]:
         rows = [{"prompt": row["messages"][:-1], "completion": row["messages"][-1:]} for row in rows]
@@ -107,7 +108,7 @@ def train(run, rows, folder, prepare):
             per_device_train_batch_size=BATCH_SIZES[run.corpus],
             max_length=None,
             seed=run.seed,
-            bf16=gpu,
+            bf16=has_fast_bfloat16(),
             use_cpu=not gpu,
             gradient_checkpointing=False,
             save_strategy="no",
@@ -128,13 +129,16 @@ def evaluate(run, rows, folder):
 
     from vocabx_hf.measure.generation import answer_rows, bits_per_byte
     from vocabx_hf.measure.scoring import is_exact, score
+    from vocabx_hf.model.hardware import has_fast_bfloat16
 
-    model = AutoModelForCausalLM.from_pretrained(folder).to("cuda" if torch.cuda.is_available() else "cpu")
+    dtype = "bfloat16" if has_fast_bfloat16() else "float32"
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).to("cuda" if torch.cuda.is_available() else "cpu")
     tokenizer = AutoTokenizer.from_pretrained(folder)
     documents = list(map(Renderer(tokenizer).render, rows))
     texts = [[d.text[start:end] for start, end in d.answers()] or [d.text] for d in documents]
     result = {
         "device": str(model.device),
+        "dtype": dtype,
         "reference_tokens": sum(len(tokenizer.tokenize(text)) for (text,) in texts),
         "envelope": tokenizer.tokenize(texts[0][0])[:3] if documents[0].answers() else None,
     }

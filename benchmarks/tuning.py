@@ -1,4 +1,4 @@
-"""The training runs behind the defaults: how new rows start and learn, and how many rows a token must stand in.
+"""The training runs behind the defaults: how new rows start and learn, and what a token must stand in and save.
 
     python benchmarks/tuning.py CORPORA [--only PATTERN ...]    run what is missing, then print the tables
 
@@ -34,7 +34,7 @@ NEW_ROWS = {
 }
 FLOORS = [
     *(Run("intents", 300, variant=f"floor{floor}") for floor in (3, 10, 25, 75)),
-    *(Run("news_open", 254, variant=f"floor{floor}") for floor in (10, 25)),
+    *(Run("news_open", 254, variant=f"saving{floor}") for floor in (0, 120, 250)),
 ]
 
 
@@ -89,14 +89,20 @@ def finish(run, arguments):
             patches.enter_context(mock.patch.multiple(new_rows, REACH=math.inf, _MAX_FACTOR=factor))
         if run.variant == "mean":
             patches.enter_context(mock.patch.object(remap, "toward_both_ends", evenly))
-        if run.variant.startswith("floor"):
-            patches.enter_context(mock.patch.dict(learning.MIN_DOCUMENTS, safe=int(run.variant.removeprefix("floor"))))
+        for prefix, floors in (("floor", learning.MIN_DOCUMENTS), ("saving", learning.MIN_SAVING)):
+            if run.variant.startswith(prefix):
+                patches.enter_context(mock.patch.dict(floors, safe=int(run.variant.removeprefix(prefix))))
         run.finish(arguments.corpora, arguments.keep, partial(prepare, changes))
 
 
 def scores(result):
     exact = f"{100 * result['exact_match']:.1f}" if "exact_match" in result else ""
     return exact, f"{by_row(result, 'bits').sum() / by_row(result, 'bytes').sum():.4f}"
+
+
+def floor_of(run):
+    number = run.variant.removeprefix("floor").removeprefix("saving")
+    return f"{number} rows" if run.variant.startswith("floor") else f"{number} tokens saved"
 
 
 def main():
@@ -109,7 +115,7 @@ def main():
     print_table(["New rows", "Exact match", "Bits per byte"], rows)
     rows = (
         (
-            f"`{run.corpus}`", run.variant.removeprefix("floor"), sum(result["rows"]["new"].values()),
+            f"`{run.corpus}`", floor_of(run), sum(result["rows"]["new"].values()),
             f"{1 - result['reference_tokens'] / run.control.result()['reference_tokens']:.1%}", *scores(result),
         )
         for run in floors

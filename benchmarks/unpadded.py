@@ -22,7 +22,11 @@ AttentionInterface.register("unpadded", attention)
 
 class UnpaddedTrainer(SFTTrainer):
     def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
-        model, ids, labels = unwrapped(model), inputs["input_ids"], inputs["labels"]
+        with self.accelerator.autocast():
+            return self._loss(unwrapped(model), inputs)
+
+    def _loss(self, model, inputs):
+        ids, labels = inputs["input_ids"], inputs["labels"]
         flat = inputs["attention_mask"].bool()
         n_shared = int(((ids == ids[0]) & flat).all(dim=0).cumprod(dim=0).sum())
         flat[1:, :n_shared] = False
