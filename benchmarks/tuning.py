@@ -34,7 +34,7 @@ NEW_ROWS = {
 }
 FLOORS = [
     *(Run("intents", 300, variant=f"floor{floor}") for floor in (3, 10, 25, 75)),
-    *(Run("news_open", 254, variant=f"saving{floor}") for floor in (0, 120, 250)),
+    *(Run("news_open", 254, variant=f"saving{floor}") for floor in (0, 250)),
 ]
 
 
