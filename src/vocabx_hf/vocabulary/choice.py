@@ -26,6 +26,8 @@ class Budget:
     """If not 0, a row must save this share of the cost of all the generated text."""
     min_saving: int = 0
     """The tokens that a new token must save where the model writes free text, as `teaching` counts them."""
+    copies: bool = False
+    """Whether answers copy values from the prompt."""
 
 
 @dataclass(frozen=True)

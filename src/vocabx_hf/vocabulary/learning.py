@@ -100,7 +100,7 @@ class Learner:
             return Learnt(Tokenizer.from_str(json.dumps(base.spec)), [], Cuts())
         findings = find_protections(documents.split(effort.mined_bytes)[0], base.normalise, base.added_pattern, options)
         cuts = plan_cuts(base, headers, findings)
-        budget = self._budget(cuts)
+        budget = self._budget(cuts, findings)
         fine, layouts = options.preset == "max" and options.method == "vocabx", []
 
         def new_layout(pattern: str, fine: bool = False) -> Layout:
@@ -108,7 +108,7 @@ class Learner:
             return layouts[-1]
 
         if options.method == "vocabx":
-            free = fine and options.max_macros is None and all(finding.kind != "copy" for finding in findings)
+            free = fine and options.max_macros is None and not budget.copies
             unspaced = Unspaced(base) if free and is_unspaced(documents) else None
             layout = new_layout(unspaced.pattern if unspaced else base.pattern, fine)
             survey = Survey(documents, layout, base, budget.min_documents, effort)
@@ -132,7 +132,7 @@ class Learner:
                 new_tokens[token] = NewToken(token, "decision", layout.decision_uses[piece], gain)
         return sorted(new_tokens.values(), key=lambda token: (-token.gain, token.token))
 
-    def _budget(self, cuts: Cuts) -> Budget:
+    def _budget(self, cuts: Cuts, findings: list[Finding]) -> Budget:
         base, options = self.base, self.options
         self.ancestry.require(map(base.spell, cuts.decisions))
         n_set_aside = self.ancestry.n_rows_outside + sum(
@@ -148,4 +148,5 @@ class Learner:
             teachable=options.preset == "safe",
             row_share=self.row_share,
             min_saving=MIN_SAVING[options.preset],
+            copies=any(finding.kind == "copy" for finding in findings),
         )

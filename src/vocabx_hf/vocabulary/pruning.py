@@ -9,6 +9,7 @@ import regex
 
 from vocabx_hf.vocabulary.base import Base
 from vocabx_hf.vocabulary.bpe import Segmentation, Strings
+from vocabx_hf.vocabulary.copying import Copying
 from vocabx_hf.vocabulary.jit import Array, compiled
 from vocabx_hf.vocabulary.spelling import byte_tokens
 from vocabx_hf.vocabulary.usage import Usage, distinct_documents
@@ -64,19 +65,34 @@ class Ancestry:
         """The priced uses of each token, counting those on the way to a larger one, and in how many documents."""
         return _token_usage(segmentation, pieces, self.parents, self.longest_first)
 
-    def values(self, weight: Array, n_documents: Array, n_documents_at_start: Array, least_price: float) -> Array:
+    def values(
+        self,
+        weight: Array,
+        n_documents: Array,
+        n_documents_at_start: Array,
+        least_price: float,
+        copying: Copying | None = None,
+    ) -> Array:
         """What each token is expected to save on unseen text: one token each time that its merge applies."""
         values = weight * np.maximum(n_documents - 0.5, 0) / np.maximum(n_documents, 1)
         # Good-Turing: unseen tokens will be used about as much as those of a single document were. Earlier
         # merges were commoner in the base's own data, so they get more of that.
         prior = 1 / (np.arange(len(values)) + 1000.0)
         rare = self.usable & (n_documents <= 1)
-        values += prior * max(weight[rare].sum(), 1e-6) / max(prior[rare].sum(), 1e-6)
+        overall = max(weight[rare].sum(), 1e-6) / max(prior[rare].sum(), 1e-6)
+        if copying:
+            seen, expected = (np.bincount(copying.shape, each * rare)[copying.shape] for each in (weight, prior))
+            values += prior * (0.9 * seen / np.maximum(expected, 1e-6) + 0.1 * overall)
+        else:
+            values += prior * overall
         # A word that macros cover wherever it was seen will still turn up in new company.
         values += 0.3 * least_price * np.log1p(n_documents_at_start)
         values[~self.usable] = -1
         values[self.required] = np.inf
-        return self.raise_parents(values)
+        self.raise_parents(values)
+        while copying and copying.level_twins(values):
+            self.raise_parents(values)
+        return values
 
     def best(self, values: Array, n_rows: int) -> Array:
         """A mask of the most valuable tokens. Among equals, parents come before their children."""

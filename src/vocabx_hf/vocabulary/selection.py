@@ -17,6 +17,7 @@ from vocabx_hf.progress import bar
 from vocabx_hf.vocabulary.base import Base
 from vocabx_hf.vocabulary.bpe import Strings
 from vocabx_hf.vocabulary.choice import Budget, Choice, NewToken, aligned
+from vocabx_hf.vocabulary.copying import Copying
 from vocabx_hf.vocabulary.hashing import hash_strings
 from vocabx_hf.vocabulary.jit import Array
 from vocabx_hf.vocabulary.macros import Macros
@@ -56,6 +57,7 @@ class Selector:
         self._least_price = float(lattice.price.min(where=lattice.price > 0, initial=lattice.price.max(initial=1)))
         self._n_rows = budget.n_rows - budget.n_rows_set_aside
         self._n_free = self._n_rows - int(ancestry.required.sum())
+        self._copying = Copying(base, ancestry.usable) if budget.copies else None
         self.traits = traits_of(base.tokens, base.byte_level)
         spelt = [base.spell(piece) for piece in lattice.pieces]
         self.pieces = Strings(base, spelt)
@@ -113,7 +115,7 @@ class Selector:
 
     def _base_values(self, usage: Usage) -> Array:
         return self.ancestry.values(
-            *self.ancestry.usage(self.unpruned, usage), self.n_documents_at_start, self._least_price
+            *self.ancestry.usage(self.unpruned, usage), self.n_documents_at_start, self._least_price, self._copying
         )
 
     def _rent(self) -> float:
