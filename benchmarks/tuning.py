@@ -101,6 +101,8 @@ def scores(result):
 
 
 def floor_of(run):
+    if run == run.control:
+        return "the control"
     number = run.variant.removeprefix("floor").removeprefix("saving")
     return f"{number} rows" if run.variant.startswith("floor") else f"{number} tokens saved"
 
