@@ -26,8 +26,15 @@ KINDS = {"mood": "decision", "who": "copy", "why": "free"}
 )
 def test_free_text_is_what_is_neither_structure_nor_a_known_value(answer, free):
     document = Document((("user", "How <end> is it?"), ("assistant", answer + "<end>")))
-    spans = sorted(free_spans(document, KINDS, regex.compile("<end>")))
-    assert [document.text[start:end] for start, end in spans] == free
+    (spans,) = free_spans([document], KINDS, regex.compile("<end>"))
+    assert [document.text[start:end] for start, end in sorted(spans)] == free
+
+
+def test_a_line_in_most_answers_is_structure():
+    answers = [f"Here is my view.\nIt is warm in room {i}.\n" + "So long." * (i < 4) for i in range(10)]
+    documents = [Document((("user", "How is it?"), ("assistant", answer))) for answer in answers]
+    spans = free_spans(documents, KINDS, regex.compile("<end>"))[0]
+    assert [documents[0].text[start:end] for start, end in spans] == ["It is warm in room 0.\n", "So long."]
 
 
 def prose(generator, *phrases):

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 
 import regex
 
@@ -15,10 +16,25 @@ _MARKUP = regex.compile(
     r'"[^"\\\n]{1,64}+" ?:|\b(?:true|false|null)\b|</?[\w:=.-]{1,64}+>|```\w*+|^[^:]{1,48}+:\**+\s*+$'
 )
 _LETTER = regex.compile(r"\p{L}")
+# A line that stands word for word in this share of the rows, and in this many, is part of the format.
+_FIXED_SHARE, _MIN_FIXED_ROWS = 0.5, 4
+
+Span = tuple[int, int]
 
 
-def free_spans(document: Document, kinds: Mapping[str, str], added: regex.Pattern[str]) -> Iterator[tuple[int, int]]:
-    """The values of free keys, and the lines between values that hold words. `kinds` gives each judged key's."""
+def free_spans(documents: Sequence[Document], kinds: Mapping[str, str], added: regex.Pattern[str]) -> list[list[Span]]:
+    """Each document's free text. `kinds` gives each judged key's kind."""
+    found = [
+        [(document.text[start:end], (start, end)) for start, end in _prose(document, kinds, added)]
+        for document in documents
+    ]
+    n_rows = Counter(text for spans in found for text in dict(spans))
+    least = max(_FIXED_SHARE * len(documents), _MIN_FIXED_ROWS)
+    return [[span for text, span in spans if n_rows[text] < least] for spans in found]
+
+
+def _prose(document: Document, kinds: Mapping[str, str], added: regex.Pattern[str]) -> Iterator[Span]:
+    """The values of free keys, and the lines between values that hold words."""
     text = document.text
     if document.is_plain and not kinds:
         yield 0, len(text)

@@ -147,12 +147,12 @@ class Layout:
     def _mark(self, marks: Array, documents: list[Document], rows: list[int], starts: Array, ends: Array) -> None:
         spans: dict[int, list[tuple[int, int]]] = {COPIED: [], SOURCE: [], ANSWER: [], FREE: []}
         walls = []
+        if self._options.preset == "safe":
+            free = free_spans(documents, self._kinds, self._base.added_pattern)
+            for mark, found in ((ANSWER, [document.answers() for document in documents]), (FREE, free)):
+                spans[mark] = [(row + a, row + b) for row, each in zip(rows, found, strict=False) for a, b in each]
         for document, row in zip(documents, rows, strict=False):
             walls += [row + edge for answer in document.answers() for edge in answer]
-            if self._options.preset == "safe":
-                free = free_spans(document, self._kinds, self._base.added_pattern)
-                for mark, found in ((ANSWER, document.answers()), (FREE, free)):
-                    spans[mark] += [(row + start, row + end) for start, end in found]
             text = document.text
             for origin, value in answer_values(document, self._base.added_pattern) if self._copied_keys else ():
                 if value.key in self._copied_keys and value.text:
