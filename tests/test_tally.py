@@ -5,11 +5,13 @@ from vocabx_hf import VocabXTokenizerTrainer
 from vocabx_hf.corpus.document import Document
 from vocabx_hf.corpus.shelf import Shelf
 from vocabx_hf.vocabulary.base import Base
-from vocabx_hf.vocabulary.tally import count_tokens
+from vocabx_hf.vocabulary.tally import Baseline, count_tokens
 
 
-@pytest.mark.parametrize("style", ["qwen", "gemma"])
-def test_plain_text_is_counted_as_any_other_field_is_and_never_truncated(style):
+@pytest.mark.parametrize(("style", "bytes_ahead"), [("qwen", 10**6), ("gemma", 10**6), ("qwen", 3_000)])
+def test_plain_text_is_counted_as_any_other_field_is_and_never_truncated(style, bytes_ahead, monkeypatch):
+    monkeypatch.setattr("vocabx_hf.vocabulary.tally._BATCH_BYTES", bytes_ahead // 3)
+    monkeypatch.setattr("vocabx_hf.vocabulary.tally._AHEAD_BYTES", bytes_ahead)
     base, texts = toys.tokenizer(style), toys.texts(toys.tickets())
     new = VocabXTokenizerTrainer(base, preset="max").train_from_iterator(texts[20:])
     kinds = {i: "any" for token, i in new.get_vocab().items() if token not in base.vocab}
@@ -19,7 +21,8 @@ def test_plain_text_is_counted_as_any_other_field_is_and_never_truncated(style):
 
     def count(field):
         documents = Shelf.of(Document(((field, text),)) for text in texts)
-        tally = count_tokens(documents, Base(base.backend_tokenizer), new.backend_tokenizer, kinds, [])
+        with Baseline(documents, Base(base.backend_tokenizer)) as baseline:
+            tally = count_tokens(baseline, new.backend_tokenizer, kinds, [])
         return tally.before[field], tally.after[field], tally.saved[field, "any"]
 
     assert count("text") == count("user")

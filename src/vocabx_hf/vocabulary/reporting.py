@@ -15,12 +15,11 @@ from vocabx_hf.options import Options
 from vocabx_hf.prices import FIELDS, ModelShape, cost, head_factor
 from vocabx_hf.report import ListedToken, Report, Section, saving
 from vocabx_hf.vocabulary.adapted import manifest_of
-from vocabx_hf.vocabulary.base import Base
 from vocabx_hf.vocabulary.checks import token_spans
 from vocabx_hf.vocabulary.learning import MIN_DOCUMENTS, MIN_SAVING, Learnt
 from vocabx_hf.vocabulary.miners import MINERS
 from vocabx_hf.vocabulary.origin import describe_base
-from vocabx_hf.vocabulary.tally import Tally, count_tokens
+from vocabx_hf.vocabulary.tally import Baseline, Tally, count_tokens
 
 KINDS = ("subword", *MINERS, "phrase", "decision")
 _EXCEPTIONS = {
@@ -39,21 +38,21 @@ class Reporter:
     corpus: Corpus
     options: Options
     shape: ModelShape | None
-    source: Base
+    baseline: Baseline
 
     def report(self, example: str | None) -> Report:
         corpus, new_tokens = self.corpus, self.learnt.new_tokens
-        documents = corpus.held_out or _first_rows(corpus.learning)
+        documents, source, backend = self.baseline.documents, self.baseline.base, self.new.backend_tokenizer
         data = f"{len(documents):,} {'held-out' if corpus.held_out else 'training'} row{'s' * (len(documents) > 1)}"
         training = f"{len(corpus.learning):,} training rows"
-        kinds = {self.new.convert_tokens_to_ids(token.token): token.kind for token in new_tokens}
-        tally = count_tokens(documents, self.source, self.new.backend_tokenizer, kinds, self.learnt.findings)
+        kinds = {backend.token_to_id(token.token): token.kind for token in new_tokens}
+        tally = count_tokens(self.baseline, backend, kinds, self.learnt.findings)
         listed = [
-            ListedToken(self.new.backend_tokenizer.decode([i]), token.kind, token.uses, token.gain)
-            for i, token in zip(kinds, new_tokens, strict=True)
+            ListedToken(text, token.kind, token.uses, token.gain)
+            for text, token in zip(backend.decode_batch([[i] for i in kinds]), new_tokens, strict=True)
         ]
         costs, sources = self._costs(tally, len(documents))
-        n_rows, n_own = len(self.new), self.learnt.n_tokens_by_own_encoder(documents, self.source)
+        n_rows, n_own = len(self.new), self.learnt.n_tokens_by_own_encoder(documents, source)
         return Report(
             version=version("vocabx-hf"),
             fingerprint=manifest_of(self.new)["fingerprint"],
@@ -65,7 +64,7 @@ class Reporter:
             },
             rows={
                 "basis": "measured", "data": "the two tokenizers", "before": len(self.base), "after": n_rows,
-                "kept": sum(i is not None for i in map(self.source.tokenizer.token_to_id, self.new.get_vocab())),
+                "kept": sum(i is not None for i in map(source.tokenizer.token_to_id, self.new.get_vocab())),
                 "new": {kind: sum(token.kind == kind for token in new_tokens) for kind in KINDS},
             },
             tokens={
@@ -189,6 +188,10 @@ def split_text(tokenizer: Any, text: str) -> list[str]:
 
 def _pair(before: float, after: float) -> Section:
     return {"before": before, "after": after}
+
+
+def rows_to_measure(corpus: Corpus) -> Shelf:
+    return corpus.held_out or _first_rows(corpus.learning)
 
 
 def _first_rows(documents: Shelf) -> Shelf:

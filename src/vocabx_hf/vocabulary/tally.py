@@ -5,6 +5,8 @@ from __future__ import annotations
 from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from itertools import chain
 
@@ -20,7 +22,8 @@ from vocabx_hf.vocabulary.checks import spans_of
 from vocabx_hf.vocabulary.jit import Array
 from vocabx_hf.vocabulary.spelling import FALLBACK_BYTE
 
-_BATCH_BYTES = 1 << 19
+_BATCH_BYTES, _AHEAD_BYTES = 1 << 19, 8 << 20
+Texts = tuple[str, ...]
 Spans = list[tuple[int, int]]
 
 
@@ -33,18 +36,41 @@ class Tally:
     exceptions: Counter[str] = field(default_factory=Counter)
 
 
-def count_tokens(
-    documents: Shelf, base: Base, new: Tokenizer, kinds: Mapping[int, str], findings: Sequence[Finding]
-) -> Tally:
+class Baseline(AbstractContextManager["Baseline"]):
+    """The rows to measure on. The base starts on their plain text at once, in a thread, while the caller learns."""
+
+    def __init__(self, documents: Shelf, base: Base) -> None:
+        self.documents, self.base, self.tokenizer = documents, base, uncut(base.tokenizer)
+        self._pool, self._encoder = ThreadPoolExecutor(1), _PlainEncoder(self.tokenizer, base.byte_level)
+        self._started: dict[Texts, Future[tuple[Array, Array]]] = {}
+        for batch in in_batches(documents.split(_AHEAD_BYTES)[0], shown=False):
+            texts = tuple(document.text for document in batch)
+            if all(document.is_plain for document in batch):
+                self._started[texts] = self.encode(texts)
+            if len(self._started) * _BATCH_BYTES >= _AHEAD_BYTES:  # One row may be far longer.
+                break
+
+    def encode(self, texts: Texts) -> Future[tuple[Array, Array]]:
+        return self._started.pop(texts, None) or self._pool.submit(self._encoder.encode, texts)
+
+    def wait(self) -> None:
+        """Call this before the base is used through transformers, which may set fields that the thread is reading."""
+        wait(self._started.values())
+
+    def __exit__(self, *_: object) -> None:
+        self._pool.shutdown(cancel_futures=True)
+
+
+def count_tokens(baseline: Baseline, new: Tokenizer, kinds: Mapping[int, str], findings: Sequence[Finding]) -> Tally:
     """`kinds` gives the kind of each new token, by id."""
-    tally, tokenizers = Tally(), [uncut(base.tokenizer), uncut(new)]
+    tally, base, tokenizers = Tally(), baseline.base, [baseline.tokenizer, uncut(new)]
     protected = {finding.key: finding.kind for finding in findings if finding.is_protected}
-    plain = [_PlainEncoder(tokenizer, base.byte_level) for tokenizer in tokenizers]
-    for batch in in_batches(documents):
+    plain = _PlainEncoder(tokenizers[1], base.byte_level)
+    for batch in in_batches(baseline.documents):
+        texts = tuple(document.text for document in batch)
         if not protected and all(document.is_plain for document in batch):
-            _count_plain(tally, [document.text for document in batch], plain, kinds)
+            _count_plain(tally, baseline.encode(texts).result()[1], *plain.encode(texts), kinds)
             continue
-        texts = [document.text for document in batch]
         encoded = (map(spans_of, each.encode_batch(texts, add_special_tokens=False)) for each in tokenizers)
         for document, (_, old_spans), (ids, spans) in zip(batch, *encoded, strict=True):
             old_ends, ends = [end for _, end in old_spans], [end for _, end in spans]
@@ -70,7 +96,7 @@ class _PlainEncoder:
         self._tokenizer, self._byte_level = tokenizer, byte_level
         self._widths = np.zeros(tokenizer.get_vocab_size(), np.int64)
 
-    def encode(self, texts: list[str]) -> tuple[Array, Array]:
+    def encode(self, texts: Texts) -> tuple[Array, Array]:
         """All the texts' ids, and where each token ends. The texts lie far apart, so none can shift another."""
         rows = [encoding.ids for encoding in self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)]
         ids = np.fromiter(chain.from_iterable(rows), np.int64)
@@ -83,8 +109,7 @@ class _PlainEncoder:
         return ids, ends[1:] + np.repeat(shifts, lengths)
 
 
-def _count_plain(tally: Tally, texts: list[str], encoders: list[_PlainEncoder], kinds: Mapping[int, str]) -> None:
-    (_, old_ends), (ids, ends) = (encoder.encode(texts) for encoder in encoders)
+def _count_plain(tally: Tally, old_ends: Array, ids: Array, ends: Array, kinds: Mapping[int, str]) -> None:
     tally.before["text"] += len(old_ends)
     tally.after["text"] += len(ends)
     saved = np.bincount(ids, np.diff(np.searchsorted(old_ends, ends, side="right"), prepend=0) - 1)
@@ -101,10 +126,10 @@ def uncut(tokenizer: Tokenizer) -> Tokenizer:
     return tokenizer
 
 
-def in_batches(documents: Shelf) -> Iterator[list[Document]]:
+def in_batches(documents: Shelf, shown: bool = True) -> Iterator[list[Document]]:
     """`tokenizers` takes up to a kilobyte a token, so a huge row goes in parts. Each cut may add a token or two."""
     batches = documents.batches(_BATCH_BYTES)
-    for batch in map(list, track(batches, "Measuring", len(batches))):
+    for batch in map(list, track(batches, "Measuring", len(batches)) if shown else batches):
         if whole := [document for document in batch if len(document.text) <= _BATCH_BYTES]:
             yield whole
         for document in (document for document in batch if len(document.text) > _BATCH_BYTES):

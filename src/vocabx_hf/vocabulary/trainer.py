@@ -13,8 +13,9 @@ from vocabx_hf.options import Options
 from vocabx_hf.report import Report
 from vocabx_hf.vocabulary.adapted import MANIFEST_KEY, wrap
 from vocabx_hf.vocabulary.manifest import make_manifest
-from vocabx_hf.vocabulary.reporting import Reporter
+from vocabx_hf.vocabulary.reporting import Reporter, rows_to_measure
 from vocabx_hf.vocabulary.start import Start
+from vocabx_hf.vocabulary.tally import Baseline
 
 
 class VocabXTokenizerTrainer:
@@ -56,13 +57,15 @@ class VocabXTokenizerTrainer:
         start, base, renderer = self._start, self._start.tokenizer, Renderer(self._start.tokenizer)
         length = len(iterator) if length is None and isinstance(iterator, Sized) else length
         corpus = make_corpus(iterator, eval_data, renderer, start.options.seed, length)
-        learnt = start.learner.learn(corpus.learning, renderer.headers)
-        new = wrap(learnt.tokenizer, like=base)
-        manifest = make_manifest(new, base, learnt.cuts, renderer)
-        if learnt.choice and learnt.choice.encoder != "base":
-            manifest["base_tokens"] = []  # Invariant 2 binds only the base's merges and encoder.
-        manifest |= {"method": start.options.method, "model_type": start.config.get("model_type")}
-        new.init_kwargs[MANIFEST_KEY] = manifest
-        reporter = Reporter(base, new, learnt, corpus, start.options, start.shape, start.base)
-        self.report = new.vocabx_report = reporter.report(self._example)
+        with Baseline(rows_to_measure(corpus), start.base) as baseline:
+            learnt = start.learner.learn(corpus.learning, renderer.headers)
+            baseline.wait()
+            new = wrap(learnt.tokenizer, like=base)
+            manifest = make_manifest(new, base, learnt.cuts, renderer)
+            if learnt.choice and learnt.choice.encoder != "base":
+                manifest["base_tokens"] = []  # Invariant 2 binds only the base's merges and encoder.
+            manifest |= {"method": start.options.method, "model_type": start.config.get("model_type")}
+            new.init_kwargs[MANIFEST_KEY] = manifest
+            reporter = Reporter(base, new, learnt, corpus, start.options, start.shape, baseline)
+            self.report = new.vocabx_report = reporter.report(self._example)
         return learnt.tokenizer if self._returns_backend else new
