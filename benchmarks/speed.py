@@ -18,6 +18,7 @@ from vocabx_hf.corpus.sources import Source
 
 CORPORA = ("contracts", "medical", "science", "news", "python_code")
 SIZES = ("linux_10MB", "linux_100MB", "linux_1GB")
+N_PAIRS = 5
 
 
 def best_of_three(work):
@@ -40,19 +41,29 @@ def in_use(folder, texts):
 def measure(corpora, name, tokenizer, *flags):
     train, test = splits(corpora, name)
     texts = [row["text"] for row in Source(str(test))]
+    pairs = []
     with tempfile.TemporaryDirectory() as folder:
-        result = build(tokenizer, train, "--eval-data", test, "--preset", "max", *flags, folder=folder)
-        result |= {"tokens": result["tokens"]["total"], "use": [in_use(each, texts) for each in (tokenizer, folder)]}
-    return result | {"peer": peer("words", tokenizer, train)[1:]}
+        for _ in range(1 if name in SIZES[1:] else N_PAIRS):
+            result = build(tokenizer, train, "--eval-data", test, "--preset", "max", *flags, folder=folder)
+            pairs.append(result | {"tokens": result["tokens"]["total"], "peer": peer("words", tokenizer, train)[1:]})
+        use = [in_use(each, texts) for each in (tokenizer, folder)]
+    pairs.sort(key=ratio)
+    return pairs[len(pairs) // 2] | {"use": use, "ratios": [round(ratio(pair), 2) for pair in pairs]}
+
+
+def ratio(pair):
+    return pair["seconds"] / pair["peer"][0]
 
 
 def row(corpora, name, tokenizer, *flags):
     result = stored("speed", " ".join((name, *flags)), lambda: measure(corpora, name, tokenizer, *flags))
     (base_load, base_encode), (load, encode), (peer_seconds, peer_gb) = *result["use"], result["peer"]
+    ratios = result.get("ratios", [])
     return (
         ", ".join(f"`{part}`" for part in (name, *flags[1:])), f"{percent(result['tokens']):.1f}",
         f"{result['seconds']:.0f} s, {result['gb']:.1f} GB", f"{peer_seconds:.1f} s, {peer_gb:.1f} GB",
-        f"{result['seconds'] / peer_seconds:.1f}", f"{base_encode / encode:.2f}", f"{load / base_load:.2f}",
+        f"{ratio(result):.1f}" + (f" ({min(ratios):.1f} to {max(ratios):.1f})" if len(ratios) > 1 else ""),
+        f"{base_encode / encode:.2f}", f"{load / base_load:.2f}",
     )  # fmt: skip
 
 
