@@ -58,7 +58,7 @@ def ratio(pair):
 def row(corpora, name, tokenizer, *flags):
     result = stored("speed", " ".join((name, *flags)), lambda: measure(corpora, name, tokenizer, *flags))
     (base_load, base_encode), (load, encode), (peer_seconds, peer_gb) = *result["use"], result["peer"]
-    ratios = result.get("ratios", [])
+    ratios = result["ratios"]
     return (
         ", ".join(f"`{part}`" for part in (name, *flags[1:])), f"{percent(result['tokens']):.1f}",
         f"{result['seconds']:.0f} s, {result['gb']:.1f} GB", f"{peer_seconds:.1f} s, {peer_gb:.1f} GB",
