@@ -57,3 +57,26 @@ def test_safe_fuses_the_envelope_and_only_what_free_text_can_teach(style):
     assert " of the" in split_text(safe, "x of the x")
     for text in ("x to a x", "x 4711 x"):
         assert split_text(safe, text) == split_text(base, text) != split_text(most, text)
+
+
+def trained_on(answers, **options):
+    rows = [toys.chat(f"Question {i}", answer) for i, answer in enumerate(answers)]
+    return VocabXTokenizerTrainer(toys.tokenizer(), protect="none", **options).train_from_iterator(rows)
+
+
+def test_safe_leaves_a_choice_of_words_to_the_bases_tokens():
+    generator = random.Random(0)
+    phrases = ["of the", "in a", "in the"] * 4
+    answers = [prose(generator, *phrases) for _ in range(120)]
+    safe, distill = trained_on(answers), trained_on(answers, preset="distill")
+    assert split_text(safe, "x of the x")[1] == " of the"
+    assert split_text(safe, "x in a x")[1:3] == [" in", " a"]
+    assert split_text(distill, "x in a x")[1] == " in a"
+
+
+def test_formulaic_answers_fuse_across_their_choices():
+    generator = random.Random(0)
+    clauses = [f"and the {name} of the file is not in the list" for name in ("name", "type", "value")]
+    answers = [" ".join(generator.choices(clauses, k=6)) for _ in range(200)]
+    new = trained_on(answers)
+    assert any("and the name" in piece for piece in split_text(new, " ".join(clauses[:1] * 3)))

@@ -19,6 +19,8 @@ class Preset:
     """Whether long numbers and key-like strings are private too."""
     spares_numbers: bool = False
     """Whether no macro in free text may hold a number. With little evidence asked for, computed ones would get in."""
+    min_predictability: float = 0
+    """In free text, how often a phrase that has begun must go on as the macro does. Below it, the macro is a choice."""
     warning: str = ""
 
 
@@ -27,6 +29,7 @@ PRESETS = {
         min_documents=25,
         enforce_min_count=True,
         min_saving=250,
+        min_predictability=0.8,
         splits_words=False,
         finds_protections=True,
         strict_privacy=True,

@@ -66,7 +66,7 @@ class TrainerHooks:
             lora.train_embeddings(trainer, swap.tokenizer, swap.request)
             trainer.add_callback(lora.GradientMask(trainer.model, swap.request))
             trainer.model.save_pretrained = AdapterSaver(trainer.model, swap.tokenizer)
-        trainer.add_callback(GatherHead(trainer.model))
+        trainer.add_callback(GatherHead(trainer.model))  # Before the next, whose calibration calls the head.
         self._embedding_lr = EmbeddingLrCallback(trainer)
         trainer.add_callback(self._embedding_lr)
 

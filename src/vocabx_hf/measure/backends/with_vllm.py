@@ -14,7 +14,7 @@ from vocabx_hf.measure.backends import Batch, Completion, Engine, Request, Workl
 from vocabx_hf.measure.backends.local import MAX_NGRAM, N_SPECULATED_TOKENS, LocalBackend
 from vocabx_hf.measure.backends.sizing import cache_bytes, context_length
 
-_ENVIRONMENT = {
+ENVIRONMENT = {
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
     "VLLM_HOST_IP": "127.0.0.1",  # Without it, vLLM finds its address by opening a socket to a public one.
     "VLLM_NO_USAGE_STATS": "1",
@@ -28,7 +28,7 @@ class VllmBackend(LocalBackend):
 
     def __init__(self, name: str, engine: Engine, workload: Workload) -> None:
         super().__init__(name)
-        os.environ.update(_ENVIRONMENT | os.environ)
+        os.environ.update(ENVIRONMENT | os.environ)
         from vllm import LLM
 
         ngram = {"method": "ngram", "num_speculative_tokens": N_SPECULATED_TOKENS, "prompt_lookup_max": MAX_NGRAM}

@@ -3,6 +3,7 @@
 Template tokens are predictable from their position, so they train quickly. In free text a new token replaces a
 prediction that the base made well, and the model makes it worse until it has written the token hundreds of times.
 So what counts is a token's supervised occurrences: its uses in free text, or in prompts if it occurs only there.
+In prose, a macro that stands for a choice of words costs accuracy however often it is seen.
 Part of a number is never admitted, since the model would have to relearn copying and arithmetic.
 """
 
@@ -21,6 +22,7 @@ from vocabx_hf.vocabulary.lattice.usage import pretoken_usage
 from vocabx_hf.vocabulary.methods.vocabx.candidates import Candidates
 
 _MIN_FREE_SHARE = 0.05
+_LONG_REPEAT = 8  # In atoms.
 _DIGIT, _LETTER = 256, 512  # Above the lattice's marks.
 _MAX_STRAY_SHARE = 0.02
 _CLASSES = {_DIGIT: regex.compile(r"\p{N}"), _LETTER: regex.compile(r"\p{L}")}
@@ -67,6 +69,56 @@ def hold_free_numbers(lattice: Lattice, candidates: Candidates) -> Array:
     return np.concatenate(([False], n_numbers[starts + candidates.n_atoms[1:]] > n_numbers[starts]))
 
 
+def predictability(lattice: Lattice, candidates: Candidates) -> Array:
+    """For a candidate of prose, how often the text goes on as it does, where it has begun. Others have 1.
+
+    Free text is prose unless most of it, in that example, lies in long repeats, as queries on one schema do.
+    """
+    lengths, at = candidates.n_atoms[candidates.deepest], np.arange(len(lattice.marks), dtype=np.int32)
+    repeated = np.maximum.accumulate(at + lengths * (lengths >= _LONG_REPEAT)) > at
+    free, n_documents = (lattice.marks & FREE) > 0, lattice.document.max(initial=0) + 1
+    n_repeated, n_new = (
+        np.bincount(lattice.document[free & each], None, n_documents) for each in (repeated, ~repeated)
+    )
+    formulaic = (n_repeated > n_new)[lattice.document]
+    return _predictability(candidates, np.where(formulaic, lattice.marks & ~np.uint8(FREE), lattice.marks))
+
+
+@compiled
+def _predictability(candidates: Candidates, marks: Array) -> Array:
+    """A use has begun at its first atom, taken with the atom before it if that pair is a candidate."""
+    n_nodes, n_uses = len(candidates.parent), candidates.last - candidates.first
+    opening, pair, seen = np.zeros(n_nodes, np.int32), np.zeros(n_nodes, np.int32), np.zeros(n_nodes, np.int32)
+    for node in range(1, n_nodes):
+        opening[node] = opening[candidates.parent[node]] or node
+        pair[node] = node if candidates.n_atoms[node] == 2 else pair[candidates.parent[node]]
+    result = np.ones(n_nodes, np.float32)
+    for node in range(1, n_nodes):
+        starts = candidates.positions[candidates.first[node] : candidates.last[node]]
+        n_free = n_structure = 0
+        for start in starts:
+            touched = _touched(marks, start, candidates.n_atoms[node])
+            n_free += (touched & FREE) != 0
+            n_structure += (touched & (ANSWER | FREE)) == ANSWER
+        if n_free and n_structure <= n_free:
+            contexts = pair[candidates.deepest[starts - 1]]
+            for context in contexts:
+                seen[context] += 1
+            total = 0.0
+            for context in contexts:
+                total += seen[context] / n_uses[context] if context else n_uses[node] / n_uses[opening[node]]
+            result[node], seen[contexts] = total / len(starts), 0
+    return result
+
+
+@compiled
+def _touched(marks: Array, start: int, n_atoms: int) -> int:
+    touched = 0
+    for position in range(start, start + n_atoms):
+        touched |= marks[position]
+    return touched
+
+
 def _classes(texts: list[str]) -> Array:
     return np.array(
         [sum(bit for bit, pattern in _CLASSES.items() if pattern.search(text)) for text in texts], np.uint16
@@ -80,9 +132,7 @@ def _cost_per_supervised(candidates: Candidates, marks: Array, price: Array) -> 
         starts = candidates.positions[candidates.first[node] : candidates.last[node]]
         cost, n_free, n_structure, touched = 0.0, 0, 0, 0
         for start in starts:
-            touched = 0
-            for position in range(start, start + candidates.n_atoms[node]):
-                touched |= marks[position]
+            touched = _touched(marks, start, candidates.n_atoms[node])
             cost += price[start]
             n_free += (touched & FREE) != 0
             n_structure += (touched & (ANSWER | FREE)) == ANSWER
@@ -135,9 +185,7 @@ def _count_uses(candidates: Candidates, marks: Array) -> tuple[Array, Array]:
     n_read, n_structure = np.zeros(len(candidates.parent), np.int32), np.zeros(len(candidates.parent), np.int32)
     for node in range(1, len(n_read)):
         for start in candidates.positions[candidates.first[node] : candidates.last[node]]:
-            touched = 0
-            for position in range(start, start + candidates.n_atoms[node]):
-                touched |= marks[position]
+            touched = _touched(marks, start, candidates.n_atoms[node])
             n_read[node] += (touched & READ) != 0
             n_structure[node] += (touched & (ANSWER | FREE)) == ANSWER
     return n_read, n_structure

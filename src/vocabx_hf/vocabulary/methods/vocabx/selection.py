@@ -28,6 +28,7 @@ from vocabx_hf.vocabulary.methods.vocabx.eligibility import (
     are_numbers,
     contain,
     hold_free_numbers,
+    predictability,
     respects_protection,
     spare_prompts,
     supervised_per_cost,
@@ -89,6 +90,8 @@ class Selector:
             self.frozen |= pretoken_usage(lattice, on_pretoken & read).n_documents > 0
         if budget.min_saving and given.config.rules.spares_numbers:
             eligible &= ~hold_free_numbers(lattice, candidates)
+        if budget.min_saving and (least := given.config.rules.min_predictability):
+            eligible &= predictability(lattice, candidates) >= least
         if excluded := list(map(base.normalise, given.config.exclude)):
             eligible &= ~contain(lattice, candidates, excluded)
             self.frozen |= np.array(
