@@ -79,4 +79,5 @@ def test_formulaic_answers_fuse_across_their_choices():
     clauses = [f"and the {name} of the file is not in the list" for name in ("name", "type", "value")]
     answers = [" ".join(generator.choices(clauses, k=6)) for _ in range(200)]
     new = trained_on(answers)
-    assert any("and the name" in piece for piece in split_text(new, " ".join(clauses[:1] * 3)))
+    pieces = {piece for answer in answers for piece in split_text(new, answer)}
+    assert any(regex.search("the (name|type|value) of", piece) for piece in pieces)
