@@ -1,104 +1,127 @@
-"""Time a control and an adapted model in stock llama-server, each with and without drafting from earlier answers.
+"""Time a control and an adapted model in vLLM, with and without suffix decoding, which drafts from earlier answers.
 
     python benchmarks/drafting.py [CORPORA TASK CONTROL ADAPTED]    run what is missing, then print the table
 
-llama-server must be on PATH, or named in LLAMA_SERVER. The drafter is its `ngram-mod`, whose table is shared by all
-requests. Each model gets the length of n-gram at which it is quickest on validation prompts.
+It needs vLLM and the package arctic-inference. The four engines, a process each, take turns on the same requests, so
+that a change in the machine's speed falls on all.
 """
 
 import json
+import os
 import sys
-import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
 from functools import partial
-from pathlib import Path
+from multiprocessing import get_context
 
 import tasks
 from common import HERE, print_table, stored
 
-sys.path.append(str(HERE.parent / "tests"))
+BATCH_SIZES, N_A_TURN, N_TURNS, N_EARLIER = (1, 16), 16, 7, 1600
+ARMS = [f"{side} {mode}" for side in ("control", "ours") for mode in ("plain", "drafting")]
+# (the most tokens drafted for each one matched, a draft's least probability). The first is vLLM's default.
+SETTINGS = ((1, 0.1), (4, 0.1), (4, 0.5))
 
-N_EARLIER, N_TUNING, N_TIMED = 160, 16, 112
-NGRAMS, MAX_DRAFT, BATCH_SIZES = (2, 4, 8), 8, (1, 16)
+
+def load(folder, drafting):
+    from vocabx_hf.measure.backends.with_vllm import ENVIRONMENT
+
+    global llm
+    os.environ.update(ENVIRONMENT)
+    from vllm import LLM
+
+    from vocabx_hf.model.hardware import has_fast_bfloat16
+
+    llm = LLM(
+        folder,
+        dtype="bfloat16" if has_fast_bfloat16() else "float32",
+        max_model_len=1024,
+        max_num_seqs=max(BATCH_SIZES),
+        kv_cache_memory_bytes=2**29,
+        gpu_memory_utilization=0.01,
+        speculative_config={"method": "suffix", "num_speculative_tokens": 24} if drafting else None,
+        enforce_eager=True,
+        distributed_executor_backend="uni",
+    )
 
 
-def timed(server, examples, batch_size):
-    """`batch_size` requests are kept in flight."""
+def timed(examples, batch_size):
+    from vllm import SamplingParams
 
-    def ask(example):
-        return server.ask("/v1/chat/completions", messages=example["prompt"], temperature=0, max_tokens=400)
-
+    greedy, chats = SamplingParams(temperature=0, max_tokens=512), [example["prompt"] for example in examples]
     start = time.perf_counter()
-    with ThreadPoolExecutor(batch_size) as pool:
-        replies = list(pool.map(ask, examples))
-    texts = [reply["choices"][0]["message"]["content"].strip() for reply in replies]
+    batches = [llm.chat(chats[at : at + batch_size], greedy, use_tqdm=False) for at in range(0, len(chats), batch_size)]
+    seconds, answers = time.perf_counter() - start, [each.outputs[0] for batch in batches for each in batch]
     return {
-        "ms": round(1000 * (time.perf_counter() - start) / len(examples)),
-        "exact": sum(text == each["completion"][0]["content"] for text, each in zip(texts, examples, strict=True)),
-        "tokens": sum(reply["usage"]["completion_tokens"] for reply in replies),
-        "accepted": sum(reply["timings"].get("draft_n_accepted", 0) for reply in replies),
+        "ms": round(1000 * seconds),
+        "requests": len(examples),
+        "exact": sum(a.text.strip() == e["completion"][0]["content"] for a, e in zip(answers, examples, strict=True)),
+        "tokens": sum(len(answer.token_ids) for answer in answers),
     }
 
 
-def serve(file, ngram):
-    from servers import llama_server
+def start_drafter(setting, earlier):
+    """Afresh, as if it had written the earlier examples' answers and nothing else."""
+    from arctic_inference.suffix_decoding import SuffixDecodingCache
 
-    flags = ["--parallel", max(BATCH_SIZES), "--ctx-size", 8192]
-    if ngram:
-        flags += ["--spec-type", "ngram-mod", "--spec-ngram-mod-n-match", ngram]
-        flags += ["--spec-ngram-mod-n-min", 1, "--spec-ngram-mod-n-max", MAX_DRAFT]
-    return llama_server(file, *flags)
-
-
-def remember(server, examples):
-    """The drafter learns from whatever the server reads, and reading earlier answers is quicker than writing them."""
-    for example in examples:
-        messages = [*example["prompt"], *example["completion"], {"role": "user", "content": "."}]
-        server.ask("/v1/chat/completions", messages=messages, max_tokens=1)
+    (drafter,) = llm.collective_rpc(lambda worker: worker.model_runner.drafter)
+    drafter.max_spec_factor, drafter.min_token_prob = setting
+    drafter.suffix_cache = cache = SuffixDecodingCache(drafter.max_tree_depth)
+    encode = partial(llm.get_tokenizer().apply_chat_template, return_dict=False)
+    for i, example in enumerate(earlier):
+        cache.start_request(name := f"earlier {i}", prompt := encode(example["prompt"], add_generation_prompt=True))
+        cache.add_active_response(name, encode(example["prompt"] + example["completion"])[len(prompt) :])
+        cache.stop_request(name)
+    llm.reset_prefix_cache()
 
 
-def measure(corpora, task, folder):
-    from vocabx_hf.exporters import ExportRequest, gguf
+def tune(earlier, validation, batch_size):
+    def milliseconds(setting):
+        start_drafter(setting, earlier)
+        return timed(validation, batch_size)["ms"]
 
-    earlier, validation, test = (tasks.examples(corpora, task, split) for split in ("train", "validation", "test"))
-    with tempfile.TemporaryDirectory() as scratch:
-        gguf.export(ExportRequest(Path(folder), file := Path(scratch, "model.gguf"), dtype="q8_0"))
-        by_ngram = {}
-        for ngram in NGRAMS:
-            with serve(file, ngram) as server:
-                remember(server, earlier[: N_EARLIER // 4])
-                by_ngram[ngram] = timed(server, validation[:N_TUNING], 1)["ms"]
-        result = {"ms_by_ngram": by_ngram}
-        for mode, ngram in (("plain", 0), ("drafting", min(by_ngram, key=by_ngram.get))):
-            with serve(file, ngram) as server:
-                remember(server, earlier[: N_EARLIER if ngram else 1])
-                for i, size in enumerate(BATCH_SIZES):  # Each size gets examples that no cache has seen.
-                    result[f"{mode} {size}"] = timed(server, test[i * N_TIMED : (i + 1) * N_TIMED], size)
+    start_drafter(best := min(SETTINGS, key=milliseconds), earlier)
+    return best
+
+
+def measure(corpora, task, folders):
+    train, validation, test = (tasks.examples(corpora, task, split) for split in ("train", "validation", "test"))
+    result, unseen = {}, iter(test)
+    with ExitStack() as stack:
+        engines = {arm: stack.enter_context(ProcessPoolExecutor(1, get_context("spawn"))) for arm in ARMS}
+
+        def call(arm, *given):
+            return engines[arm].submit(*given).result()
+
+        for arm in ARMS:
+            call(arm, load, folders[arm.split()[0]], "drafting" in arm)
+        for size in BATCH_SIZES:
+            totals, settings = {arm: Counter() for arm in ARMS}, {}
+            for arm in ARMS:
+                call(arm, timed, validation[-2:], size)
+                if "drafting" in arm:
+                    settings[arm] = call(arm, tune, train[:N_EARLIER], validation[:N_A_TURN], size)
+            for _ in range(N_TURNS):
+                examples = [next(unseen) for _ in range(N_A_TURN)]
+                for arm in ARMS:
+                    totals[arm].update(call(arm, timed, examples, size))
+            result[str(size)] = {arm: {**totals[arm], "setting": settings.get(arm)} for arm in ARMS}
     return result
 
 
 def rows():
-    path = HERE / "results" / "drafting.json"
-    results = json.loads(path.read_text()) if path.exists() else {}
-    for task in sorted(name.split()[0] for name in results if name.endswith("ours")):
-        for size in BATCH_SIZES:
-            found = [
-                results[f"{task} {side}"][f"{mode} {size}"]
-                for side in ("control", "ours")
-                for mode in ("plain", "drafting")
-            ]
-            yield (
-                f"`{task}`",
-                size,
-                *(f"{each['ms']:,}" for each in found),
-                f"{1 - found[2]['ms'] / found[0]['ms']:.0%}",
-            )
+    for task, by_size in sorted(json.loads((HERE / "results" / "drafting.json").read_text()).items()):
+        for size, found in by_size.items():
+            each = [found[arm]["ms"] / found[arm]["requests"] for arm in ARMS]
+            savings = (f"{1 - ours / control:.0%}" for control, ours in zip(each[:2], each[2:], strict=True))
+            yield f"`{task}`", size, *(f"{ms:,.0f}" for ms in each), *savings
 
 
 if __name__ == "__main__":
     if sys.argv[1:]:
-        corpora, task, *folders = sys.argv[1:]
-        for side, folder in zip(("control", "ours"), folders, strict=True):
-            stored("drafting", f"{task} {side}", partial(measure, corpora, task, folder))
-    print_table(["Task", "Batch", "Control", "Control, drafting", "Ours", "Ours, drafting", "Time saved"], rows())
+        corpora, task, control, adapted = sys.argv[1:]
+        stored("drafting", task, partial(measure, corpora, task, {"control": control, "ours": adapted}))
+    arms = ["Control", "Control, drafting", "Ours", "Ours, drafting"]
+    print_table(["Task", "Batch", *arms, "Time saved", "Time saved, both drafting"], rows())

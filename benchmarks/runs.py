@@ -64,11 +64,12 @@ class Run:
     """With `control`, the base is pruned to this size and gets no new token, which makes a search quicker."""
     adapter: str | None = None
     """`lora` or `qlora`, at rank 16 on every linear layer."""
+    runtime: str | None = None
 
     @property
     def name(self):
         size = f"-{self.vocab_size}" if self.vocab_size else ""
-        side = (f"{self.adapter}-" if self.adapter else "") + ("control" if self.control else "vocabx")
+        side = "-".join(filter(None, (self.adapter, self.runtime, "control" if self.control else "vocabx")))
         return (
             f"{self.model}-{self.task}-{self.n_examples}x{self.epochs}-{self.learning_rate:g}-{side}{size}-{self.seed}"
         )
@@ -80,7 +81,7 @@ class Run:
     @property
     def options(self):
         if not self.control:
-            return {"vocab_size": self.vocab_size}
+            return {"vocab_size": self.vocab_size, "runtime": self.runtime}
         if self.vocab_size:
             return {"vocab_size": self.vocab_size, "max_macros": 0, "max_subwords": 0, "protect": "none"}
         return {"method": "none"}

@@ -1,66 +1,60 @@
-"""Run `vocabx bench` on a trained pair, with and without speculation and prefix caching, and print the tables.
+"""Run `vocabx bench` on a trained pair, and print the tables.
 
-python benchmarks/serving.py [CONTROL ADAPTED DATA BACKEND]
+    python benchmarks/serving.py [CORPORA TASK CONTROL ADAPTED BACKEND]    run what is missing, then print the tables
 
-Run it in an environment that has the back end. Each finished setting is stored in results/serving/ and not run again;
-with no arguments it only prints.
+BACKEND is `transformers`, `vllm` or `llama.cpp`. Run it in an environment that has the back end; for llama.cpp, with
+llama-server on PATH or named in LLAMA_SERVER.
 """
 
 import json
-import subprocess
 import sys
-from pathlib import Path
+from contextlib import ExitStack
+from functools import partial
 
-RESULTS = Path(__file__).parent / "results" / "serving"
-BOTH_SIZES = ["--batch-size", "1", "--batch-size", "16"]
-SETTINGS = {
-    "transformers": BOTH_SIZES,
-    "vllm-cached": BOTH_SIZES,
-    "vllm-cached-speculation": [*BOTH_SIZES, "--speculate"],
-    "vllm-uncached": [*BOTH_SIZES, "--no-prefix-caching"],
-    "vllm-uncached-speculation": [*BOTH_SIZES, "--no-prefix-caching", "--speculate"],
-}
+from common import HERE, VOCABX, print_table, splits, stored, timed
+from gguf_accuracy import serving
+
+N_REPEATS, N_REQUESTS = 3, {"transformers": 4, "vllm": 34, "llama.cpp": 34}
 
 
-def measure(control, adapted, data, backend):
-    RESULTS.mkdir(parents=True, exist_ok=True)
-    for name, flags in SETTINGS.items():
-        if name.startswith(backend) and not (path := RESULTS / f"{name}.json").exists():
-            command = [Path(sys.executable).with_name("vocabx"), "bench", "--base", control, "--adapted", adapted]
-            command += ["--data", data, "--backend", backend, "--requests", "4", "--repeats", "3", "--json", *flags]
-            path.write_bytes(subprocess.check_output(command))
+def measure(corpora, task, control, adapted, backend):
+    train, test = splits(corpora, task)
+    command = [VOCABX, "bench", "--control", control, "--adapted", adapted, "--data", test, "--json"]
+    command += ["--batch-size", 1, "--batch-size", 16, "--requests", N_REQUESTS[backend], "--repeats", N_REPEATS]
+    with ExitStack() as stack:
+        if backend == "llama.cpp":
+            for flag, folder in (("--control-url", control), ("--url", adapted)):
+                command += [flag, stack.enter_context(serving(folder, "q8_0", "--data", train, "--allow-mismatch")).url]
+        else:
+            command += ["--backend", backend]
+        return json.loads(timed(*command)[0])
 
 
-def tables():
-    runs = [run for path in sorted(RESULTS.glob("*.json")) for run in json.loads(path.read_text())]
-    by_setting = {(run["backend"], run["prefix_caching"], run["batch_size"], run["speculation"]): run for run in runs}
-    plain = [run for run in runs if not run["speculation"]]
+def runs():
+    for name, found in sorted(json.loads((HERE / "results" / "serving.json").read_text()).items()):
+        yield from (("`{}`, {}".format(*name.split()), run) for run in found)
 
-    def setting(run):
-        caching = {True: "on", False: "off", None: ""}[run["prefix_caching"]]
-        return f"| {run['backend']} | {caching} | {run['batch_size']} |"
 
-    yield "| Back end | Caching | Batch | Control | Control, speculating | Ours | Ours, speculating | Time saved |"
-    yield "| --- | --- | ---: | ---: | ---: | ---: | ---: | ---: |"
-    for run in plain:
-        rival = by_setting.get((run["backend"], run["prefix_caching"], run["batch_size"], True))
-        cells = [
-            f"{1000 * each[model]['seconds_per_request']['median']:,.0f}" if each else ""
-            for model in ("control", "adapted")
-            for each in (run, rival)
-        ]
+def times():
+    for name, run in runs():
+        cells = (f"{1000 * run[side]['seconds_per_request']['median']:,.0f}" for side in ("control", "adapted"))
         saved = "{median:.1%} ({min:.1%} to {max:.1%})".format(**run["time_saved"])
-        yield f"{setting(run)} {' | '.join(cells)} | {saved} |"
+        yield name, run["batch_size"], sum(run["adapted"]["outcomes"].values()), *cells, saved
 
-    yield "\n| Back end | Caching | Batch | Answer token | Cached token | 1,000 rows of head | Estimated saving |"
-    yield "| --- | --- | ---: | ---: | ---: | ---: | ---: |"
-    for run in filter(lambda run: run["prices"], plain):
-        prices, cached = run["prices"], run["seconds_per"]["cached_prompt_token"] / run["seconds_per"]["prompt_token"]
-        figures = f"{prices['assistant']:.1f} | {cached:.2f} | {1000 * prices['head_row']:.3f}"
-        yield f"{setting(run)} {figures} | {run['estimated_time_saved']:.1%} |"
+
+def prices():
+    for name, run in runs():
+        if fit := run["prices"]:
+            cached = run["seconds_per"]["cached_prompt_token"] / run["seconds_per"]["prompt_token"]
+            head = f"{1000 * fit['head_row']:.3f}" if fit.get("head_row") else ""
+            estimate = f"{run['estimated_time_saved']:.1%}"
+            yield name, run["batch_size"], f"{fit['assistant']:.1f}", f"{cached:.2f}", head, estimate
 
 
 if __name__ == "__main__":
-    if sys.argv[1:]:
-        measure(*sys.argv[1:])
-    print(*tables(), sep="\n")
+    if given := sys.argv[1:]:
+        stored("serving", f"{given[1]} {given[4]}", partial(measure, *given))
+    print_table(["Task, back end", "Batch", "Requests", "Control", "Ours", "Time saved"], times())
+    print_table(
+        ["Task, back end", "Batch", "Answer token", "Cached token", "1,000 rows of head", "Estimated saving"], prices()
+    )
