@@ -64,15 +64,16 @@ class Conversion:
         limit = {"replies": 96, "intents": 160}.get(self.teacher.task, 512)
         command = ["distill", "--model", teacher, "--data", data, "--eval-data", unused, "--max-new-tokens", limit]
         with ExitStack() as stack, suppress(SystemExit):
-            if self.teacher.precision == "mixed":
-                _load_in_mixed_precision(stack)
+            _load_for_speed(stack, self.teacher.precision == "mixed")
             if self.labels_only:
                 stack.enter_context(mock.patch("vocabx_hf.training.distillation.loss.TEACHER_WEIGHT", 0))
             app([*map(str, [*command, "-o", folder, *self.flags])])
 
 
-def _load_in_mixed_precision(stack):
+def _load_for_speed(stack, mixed):
+    """The command's models skip padding, and with `mixed` use the precision of precision.py."""
     from precision import use_bfloat16
+    from unpadded import skip_padding
 
     from vocabx_hf.model.loading import load_model as stock
     from vocabx_hf.training import adapt  # noqa: F401
@@ -80,10 +81,12 @@ def _load_in_mixed_precision(stack):
     for place, frozen in (("vocabx_hf.model.loading", True), ("vocabx_hf.training.adapt", False)):
 
         def load(*given, frozen=frozen, **named):
-            return use_bfloat16(stock(*given, **named), frozen)
+            skip_padding(model := stock(*given, **named))
+            return use_bfloat16(model, frozen) if mixed else model
 
         stack.enter_context(mock.patch(f"{place}.load_model", load))
-    stack.enter_context(mock.patch("vocabx_hf.training.finetune.has_fast_bfloat16", bool))
+    if mixed:
+        stack.enter_context(mock.patch("vocabx_hf.training.finetune.has_fast_bfloat16", bool))
 
 
 SETTINGS = {

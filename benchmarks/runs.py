@@ -46,6 +46,12 @@ def comparison(pairs):
             yield name, f"{control.mean():.1f}", f"{ours.mean():.1f}", difference, f"{1 - after / before:.1%}"
 
 
+def _merit(result):
+    if "bits_per_byte" in result:
+        return -result["bits_per_byte"]
+    return sum(_by_example(result, key).mean() for key in ("exact", "values", "chrf") if f"{key}_by_example" in result)
+
+
 def _by_example(result, key):
     text = result[f"{key}_by_example"]
     return np.array(text.split(), float) if key == "chrf" else 100 * np.array(list(text), float)
@@ -65,14 +71,15 @@ class Run:
     adapter: str | None = None
     """`lora` or `qlora`, at rank 16 on every linear layer."""
     runtime: str | None = None
+    rounds: int = 0
+    """Further fine-tunes of at most two epochs, each from the weights of the last."""
 
     @property
     def name(self):
         size = f"-{self.vocab_size}" if self.vocab_size else ""
         side = "-".join(filter(None, (self.adapter, self.runtime, "control" if self.control else "vocabx")))
-        return (
-            f"{self.model}-{self.task}-{self.n_examples}x{self.epochs}-{self.learning_rate:g}-{side}{size}-{self.seed}"
-        )
+        epochs = f"{self.epochs}{f'+{min(self.epochs, 2)}' * self.rounds}"
+        return f"{self.model}-{self.task}-{self.n_examples}x{epochs}-{self.learning_rate:g}-{side}{size}-{self.seed}"
 
     @property
     def its_control(self):
@@ -108,15 +115,27 @@ class Run:
             f"{self.name}.{split}", self.score(tasks.examples(corpora, self.task, split), self.trained(corpora, models))
         )
 
+    def at_its_best(self, corpora=None, models=None):
+        """The run with as many rounds as improve its validation scores. Without folders, None if that is not known."""
+        further = replace(self, rounds=self.rounds + 1)
+        for run in (self, further) if corpora else ():
+            run.finish(corpora, models, "validation")
+        if not all(results := (self.result("validation"), further.result("validation"))):
+            return None
+        return further.at_its_best(corpora, models) if _merit(results[1]) > _merit(results[0]) else self
+
     def trained(self, corpora, models):
         folder = Path(models, self.name)
         if not (folder / "vocabx_report.json").exists():
-            self.train(tasks.examples(corpora, self.task, "train")[: self.n_examples], folder)
+            last = self.rounds and str(replace(self, rounds=self.rounds - 1).trained(corpora, models))
+            self.train(
+                tasks.examples(corpora, self.task, "train")[: self.n_examples], folder, last or tasks.MODELS[self.model]
+            )
         for checkpoint in folder.glob("checkpoint-*"):
             shutil.rmtree(checkpoint)
         return folder
 
-    def train(self, examples, folder):
+    def train(self, examples, folder, start):
         import torch
         from datasets import Dataset
         from peft import LoraConfig
@@ -138,11 +157,11 @@ class Run:
             )
         args = SFTConfig(
             str(folder),
-            num_train_epochs=self.epochs,
+            num_train_epochs=min(self.epochs, 2) if self.rounds else self.epochs,
             learning_rate=self.learning_rate,
             per_device_train_batch_size=8,
             max_length=None,
-            seed=self.seed,
+            seed=self.seed + self.rounds,
             bf16=self.precision == "bfloat16",
             use_cpu=not gpu,
             gradient_checkpointing=False,
@@ -153,7 +172,7 @@ class Run:
             model_init_kwargs=loading,
         )
         trainer = (SFTTrainer if gpu else UnpaddedTrainer)(
-            model=tasks.MODELS[self.model],
+            model=start,
             train_dataset=Dataset.from_list(examples),
             processing_class=tokenizer,
             args=args,

@@ -20,24 +20,40 @@ def attention(module, query, key, value, mask, *, padded, flat, scaling, **_):
 AttentionInterface.register("unpadded", attention)
 
 
+def skip_padding(model):
+    """Until `del decoder.forward`, the decoder trains on its right-padded batches without the padding."""
+    decoder = model.get_decoder()
+    stock = decoder.forward
+
+    def forward(input_ids=None, attention_mask=None, **others):
+        if not decoder.training:
+            return stock(input_ids=input_ids, attention_mask=attention_mask, **others)
+        flat = attention_mask.bool()
+        n_shared = int(((input_ids == input_ids[0]) & flat).all(dim=0).cumprod(dim=0).sum())
+        flat[1:, :n_shared] = False
+        padded = flat.flatten().cumsum(dim=0).view_as(input_ids) - 1
+        padded[:, :n_shared] = padded[0, :n_shared].clone()
+
+        usual, model.config._attn_implementation = model.config._attn_implementation, "unpadded"
+        output = stock(
+            input_ids=input_ids[flat][None], position_ids=flat.nonzero()[None, :, 1], padded=padded, flat=flat
+        )
+        model.config._attn_implementation = usual
+        output.last_hidden_state = output.last_hidden_state[0][padded]
+        return output
+
+    decoder.forward = forward
+    return decoder
+
+
 class UnpaddedTrainer(SFTTrainer):
     def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
         with self.accelerator.autocast():
             return self._loss(unwrapped(model), inputs)
 
     def _loss(self, model, inputs):
-        ids, labels = inputs["input_ids"], inputs["labels"]
-        flat = inputs["attention_mask"].bool()
-        n_shared = int(((ids == ids[0]) & flat).all(dim=0).cumprod(dim=0).sum())
-        flat[1:, :n_shared] = False
-        padded = flat.flatten().cumsum(dim=0).view_as(ids) - 1
-        padded[:, :n_shared] = padded[0, :n_shared].clone()
-
-        stock, model.config._attn_implementation = model.config._attn_implementation, "unpadded"
-        hidden = model.get_decoder()(
-            input_ids=ids[flat][None], position_ids=flat.nonzero()[None, :, 1], padded=padded, flat=flat
-        ).last_hidden_state[0]
-        model.config._attn_implementation = stock
-        scored = labels[:, 1:] != -100
-        logits = model.get_output_embeddings()(hidden[padded[:, :-1][scored]])
-        return torch.nn.functional.cross_entropy(logits.float(), labels[:, 1:][scored])
+        decoder, labels = skip_padding(model), inputs["labels"][:, 1:]
+        hidden = decoder(inputs["input_ids"], inputs["attention_mask"]).last_hidden_state
+        del decoder.forward
+        logits = model.get_output_embeddings()(hidden[:, :-1][labels != -100])
+        return torch.nn.functional.cross_entropy(logits.float(), labels[labels != -100])
