@@ -2,8 +2,11 @@
 
     python benchmarks/drafting.py [CORPORA TASK CONTROL ADAPTED]    run what is missing, then print the table
 
-It needs vLLM and the package arctic-inference. The four engines, a process each, take turns on the same requests, so
-that a change in the machine's speed falls on all.
+The four engines, a process each, take turns on the same requests, so that a change in the machine's speed falls on
+all. It needs vLLM and arctic-inference, which builds against the installed torch:
+
+    pip install nanobind==2.9.2 ninja cmake grpcio-tools wheel
+    pip install --no-deps --no-build-isolation arctic-inference==0.1.1
 """
 
 import json

@@ -38,7 +38,7 @@ def runs():
 def times():
     for name, run in runs():
         cells = (f"{1000 * run[side]['seconds_per_request']['median']:,.0f}" for side in ("control", "adapted"))
-        saved = "{median:.1%} ({min:.1%} to {max:.1%})".format(**run["time_saved"])
+        saved = "{median:.1%} ({min:.1%} to {max:.1%})".format(**run["time_saved"]) if run["time_saved"] else ""
         yield name, run["batch_size"], sum(run["adapted"]["outcomes"].values()), *cells, saved
 
 
