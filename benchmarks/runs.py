@@ -146,7 +146,7 @@ class Run:
 
         from vocabx_hf import VocabXCallback
 
-        tokenizer = AutoTokenizer.from_pretrained(tasks.MODELS[self.model])
+        tokenizer = AutoTokenizer.from_pretrained(start)
         tokenizer.chat_template = tokenizer.chat_template or tasks.CHAT_TEMPLATE
         gpu, loading = torch.cuda.is_available(), {"dtype": "float32"}
         if self.adapter == "qlora":
