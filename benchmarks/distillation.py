@@ -7,7 +7,7 @@ The arguments are those of accuracy.py.
 
 import json
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from unittest import mock
 
@@ -18,7 +18,8 @@ from runs import Run, comparison, finish_chosen, store, stored
 
 @dataclass(frozen=True)
 class Conversion:
-    teacher: Run
+    control: Run
+    """The teacher is this run at its best."""
     n_examples: int
     answers: str = "given"
     """`given`, `withheld`, or `both`: each prompt once with its answer and once without."""
@@ -29,7 +30,7 @@ class Conversion:
     @property
     def name(self):
         parts = (
-            self.teacher.name,
+            self.control.name,
             "distilled",
             self.n_examples,
             self.answers,
@@ -38,13 +39,17 @@ class Conversion:
         )
         return "-".join(str(part).lstrip("-") for part in parts if part)
 
+    @property
+    def teacher(self):
+        return self.control.at_its_best()
+
     def result(self, split):
         return stored(f"{self.name}.{split}")
 
     def finish(self, corpora, models, split):
         if self.result(split):
             return
-        self.teacher.finish(corpora, models, split)
+        self.control.at_its_best(corpora, models).finish(corpora, models, split)
         folder, task = Path(models, self.name), self.teacher.task
         if not (folder / "vocabx_report.json").exists():
             self._convert(
@@ -89,23 +94,48 @@ def _load_for_speed(stack, mixed):
         stack.enter_context(mock.patch("vocabx_hf.training.finetune.has_fast_bfloat16", bool))
 
 
+REPLIES = Run("pythia", "replies", 2400, 4, 3e-5, control=True)
 SETTINGS = {
-    "`replies`, 2,400 examples": Conversion(Run("pythia", "replies", 2400, 2, 3e-5, control=True), 2400),
-    "`replies`, 11,916 prompts alone": Conversion(
-        Run("pythia", "replies", 11916, 1, 3e-5, control=True), 11916, "withheld"
-    ),
+    "`replies`, 2,400 examples": Conversion(REPLIES, 2400),
+    "`replies`, 11,916 prompts alone": Conversion(REPLIES, 11916, "withheld", ("--epochs", "1")),
     "`intents`, 1,600 prompts alone": Conversion(
         Run("pythia", "intents", 1600, 3, 3e-5, control=True), 1600, "withheld"
     ),
+}
+# Scored on the references, beside the callback's default with the control's data and first epochs.
+TOO_HARD = {
+    "`math`, 800 examples": Conversion(Run("pythia", "math", 800, 2, 3e-5, control=True), 800),
+    "`verdicts`, 400 examples": Conversion(Run("pythia", "verdicts", 400, 2, 3e-5, control=True), 400),
 }
 
 
 def rows():
     for name, conversion in SETTINGS.items():
-        if all(pair := (conversion.teacher.result("test"), conversion.result("test"))):
-            yield from ((name, *cells) for cells in comparison([pair]))
+        if student := conversion.result("test"):
+            yield from ((name, *cells) for cells in comparison([(conversion.teacher.result("test"), student)]))
+
+
+def default_of(conversion):
+    return replace(conversion.control, control=False)
+
+
+def likelihood_rows():
+    for name, conversion in TOO_HARD.items():
+        if all(results := (default_of(conversion).result("test"), conversion.result("test"))):
+            teacher = conversion.teacher.result("test")
+            savings = (1 - each["reference_tokens"] / teacher["reference_tokens"] for each in results)
+            yield (
+                name,
+                *(f"{each['bits_per_byte']:.3f}" for each in (teacher, *results)),
+                *map("{:.1%}".format, savings),
+            )
 
 
 if __name__ == "__main__":
-    finish_chosen([(conversion, "test") for conversion in SETTINGS.values()])
+    finish_chosen(
+        [(run, "test") for run in (*SETTINGS.values(), *TOO_HARD.values(), *map(default_of, TOO_HARD.values()))]
+    )
     print_table(["Data", "Measure", "Teacher", "Student", "Difference, 95% interval", "Fewer tokens"], rows())
+    print_table(
+        ["Data", "Teacher", "Default", "Student", "Default, fewer tokens", "Student, fewer tokens"], likelihood_rows()
+    )

@@ -22,7 +22,7 @@ from vocabx_hf.measure.metrics import Metric
 from vocabx_hf.measure.scoring import Answer
 from vocabx_hf.options import DEFAULT_MARGIN, FinetuneConfig, VocabXConfig
 from vocabx_hf.progress import stage, warn
-from vocabx_hf.report import PASSING, Report, saving, sections
+from vocabx_hf.report import PASSING, Report, change, sections
 from vocabx_hf.report.digests import digest_of_folder
 from vocabx_hf.tokenizer.loading import load_tokenizer, stored_report
 from vocabx_hf.tokenizer.vocabulary import Vocabulary
@@ -93,8 +93,8 @@ class Search:
                 str(folder), validation, theirs, ours, plan.metrics, margin, plan.quote_examples, data=data
             )
             warn(
-                f"attempt {number} of {n_attempts}, with {len(vocabulary.report.new_tokens):,} new tokens, writes "
-                f"{saving(result['generated_tokens']):.0%} fewer tokens, and is {result['verdict']}. {result['reason']}"
+                f"attempt {number} of {n_attempts}, with {len(vocabulary.report.new_tokens):,} new tokens, is "
+                f"{result['verdict']}. Generated tokens: {change(result['generated_tokens'])}. {result['reason']}"
             )
             if best is None or _rank(result) > best[0]:
                 best = _rank(result), folder
