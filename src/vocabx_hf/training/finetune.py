@@ -22,8 +22,8 @@ from vocabx_hf.training.swap import Swap
 
 # 3e-4 suits SmolLM2-135M. Larger models want less: this gives 1.4e-4 at 0.6B parameters and 4e-5 at 8B.
 _LEARNING_RATE, _AT_PARAMETERS = 3e-4, 135e6
-# A student starts from weights that are right already.
-_FROM_TEACHER = 0.2
+# A student starts from weights that are right already, and a higher rate undoes them. New embeddings have their own.
+_FROM_TEACHER = 0.05
 
 
 def fine_tune(
