@@ -22,22 +22,13 @@ class Conversion:
     """The teacher is this run at its best."""
     n_examples: int
     answers: str = "given"
-    """`given`, `withheld`, or `both`: each prompt once with its answer and once without."""
+    """`given` or `withheld`."""
     flags: tuple[str, ...] = ()
-    labels_only: bool = False
-    """Gives the teacher no weight in the loss."""
 
     @property
     def name(self):
-        parts = (
-            self.control.name,
-            "distilled",
-            self.n_examples,
-            self.answers,
-            *self.flags,
-            "labels" * self.labels_only,
-        )
-        return "-".join(str(part).lstrip("-") for part in parts if part)
+        parts = self.control.name, "distilled", self.n_examples, self.answers, *self.flags
+        return "-".join(str(part).lstrip("-") for part in parts)
 
     @property
     def teacher(self):
@@ -61,7 +52,7 @@ class Conversion:
         from vocabx_hf.cli import app
 
         prompts = [{"prompt": example["prompt"]} for example in examples]
-        lines = {"given": examples, "withheld": prompts, "both": examples + prompts}[self.answers]
+        lines = {"given": examples, "withheld": prompts}[self.answers]
         data, unused = folder.with_name(f"{self.name}.jsonl"), folder.with_name(f"{self.name}.eval.jsonl")
         data.write_text("".join(json.dumps(line) + "\n" for line in lines))
         # The command's own verdict is not used here, so no example is given up for it.
@@ -70,8 +61,6 @@ class Conversion:
         command = ["distill", "--model", teacher, "--data", data, "--eval-data", unused, "--max-new-tokens", limit]
         with ExitStack() as stack, suppress(SystemExit):
             _load_for_speed(stack, self.teacher.precision == "mixed")
-            if self.labels_only:
-                stack.enter_context(mock.patch("vocabx_hf.training.distillation.loss.TEACHER_WEIGHT", 0))
             app([*map(str, [*command, "-o", folder, *self.flags])])
 
 
