@@ -40,13 +40,14 @@ class Conversion:
     def finish(self, corpora, models, split):
         if self.result(split):
             return
-        self.control.at_its_best(corpora, models).finish(corpora, models, split)
-        folder, task = Path(models, self.name), self.teacher.task
+        teacher = self.control.at_its_best(corpora, models)
+        teacher.finish(corpora, models, split)
+        folder, task = Path(models, self.name), teacher.task
         if not (folder / "vocabx_report.json").exists():
             self._convert(
-                tasks.examples(corpora, task, "train")[: self.n_examples], self.teacher.trained(corpora, models), folder
+                tasks.examples(corpora, task, "train")[: self.n_examples], teacher.trained(corpora, models), folder
             )
-        store(f"{self.name}.{split}", self.teacher.score(tasks.examples(corpora, task, split), folder))
+        store(f"{self.name}.{split}", teacher.score(tasks.examples(corpora, task, split), folder))
 
     def _convert(self, examples, teacher, folder):
         from vocabx_hf.cli import app
@@ -57,10 +58,10 @@ class Conversion:
         data.write_text("".join(json.dumps(line) + "\n" for line in lines))
         # The command's own verdict is not used here, so no example is given up for it.
         unused.write_text(json.dumps({**examples[0], "prompt": [{"role": "user", "content": "Hello"}]}))
-        limit = {"replies": 96, "intents": 160}.get(self.teacher.task, 512)
+        limit = {"replies": 96, "intents": 160}.get(self.control.task, 512)
         command = ["distill", "--model", teacher, "--data", data, "--eval-data", unused, "--max-new-tokens", limit]
         with ExitStack() as stack, suppress(SystemExit):
-            _load_for_speed(stack, self.teacher.precision == "mixed")
+            _load_for_speed(stack, self.control.precision == "mixed")
             app([*map(str, [*command, "-o", folder, *self.flags])])
 
 
