@@ -4,17 +4,20 @@ It runs no layer on padding, runs the opening that a batch's rows share once, an
 """
 
 import torch
+from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 from trl import SFTTrainer
 
 from vocabx_hf.model.remap import unwrapped
 
 
-def attention(module, query, key, value, mask, *, padded, flat, scaling, **_):
-    """Causal attention within each row. `padded` lays the one flat sequence out as rows, and `flat` undoes that."""
-    rows = [part[0].transpose(0, 1)[padded].transpose(1, 2) for part in (query, key, value)]
-    output = torch.nn.functional.scaled_dot_product_attention(*rows, is_causal=True, scale=scaling, enable_gqa=True)
-    return output.transpose(1, 2)[flat][None], None
+def attention(module, query, key, value, mask, *, order, lengths, n_shared, scaling, **_):
+    """Causal attention within each row. `order` lays the flat sequence out as whole rows, one after another."""
+    rows = zip(*(part.index_select(2, order).split(lengths, dim=2) for part in (query, key, value)), strict=True)
+    first, *others = (
+        scaled_dot_product_attention(*row, is_causal=True, scale=scaling, enable_gqa=True) for row in rows
+    )
+    return torch.cat([first, *(row[:, :, n_shared:] for row in others)], dim=2).transpose(1, 2), None
 
 
 AttentionInterface.register("unpadded", attention)
@@ -36,7 +39,11 @@ def skip_padding(model):
 
         usual, model.config._attn_implementation = model.config._attn_implementation, "unpadded"
         output = stock(
-            input_ids=input_ids[flat][None], position_ids=flat.nonzero()[None, :, 1], padded=padded, flat=flat
+            input_ids=input_ids[flat][None],
+            position_ids=flat.nonzero()[None, :, 1],
+            order=padded[attention_mask == 1],
+            lengths=attention_mask.sum(dim=1).tolist(),
+            n_shared=n_shared,
         )
         model.config._attn_implementation = usual
         output.last_hidden_state = output.last_hidden_state[0][padded]
