@@ -91,6 +91,7 @@ SETTINGS = {
     "`intents`, 1,600 prompts alone": Conversion(
         Run("pythia", "intents", 1600, 3, 3e-5, control=True), 1600, "withheld"
     ),
+    "SmolLM2-135M, `replies`, 2,400 examples": Conversion(Run("smollm2", "replies", 2400, 1, 3e-4, control=True), 2400),
 }
 # Scored on the references, beside the callback's default with the control's data and first epochs.
 TOO_HARD = {
