@@ -39,7 +39,8 @@ def times():
     for name, run in runs():
         cells = (f"{1000 * run[side]['seconds_per_request']['median']:,.0f}" for side in ("control", "adapted"))
         saved = "{median:.1%} ({min:.1%} to {max:.1%})".format(**run["time_saved"]) if run["time_saved"] else ""
-        yield name, run["batch_size"], sum(run["adapted"]["outcomes"].values()), *cells, saved
+        exact = " and ".join(f"{100 * run[side]['quality']['exact_match']:.1f}" for side in ("control", "adapted"))
+        yield name, run["batch_size"], sum(run["adapted"]["outcomes"].values()), *cells, saved, exact
 
 
 def prices():
@@ -54,7 +55,7 @@ def prices():
 if __name__ == "__main__":
     if given := sys.argv[1:]:
         stored("serving", f"{given[1]} {given[4]}", partial(measure, *given))
-    print_table(["Task, back end", "Batch", "Requests", "Control", "Ours", "Time saved"], times())
+    print_table(["Task, back end", "Batch", "Requests", "Control", "Ours", "Time saved", "Exact match"], times())
     print_table(
         ["Task, back end", "Batch", "Answer token", "Cached token", "1,000 rows of head", "Estimated saving"], prices()
     )
