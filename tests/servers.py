@@ -20,7 +20,7 @@ class Server:
 
     def ask(self, path, **body):
         request = Request(self.url + path, json.dumps(body).encode() if body else None)
-        with build_opener(ProxyHandler({})).open(request, timeout=120) as reply:
+        with build_opener(ProxyHandler({})).open(request, timeout=600) as reply:
             return json.load(reply)
 
     def ids(self, text):
