@@ -18,7 +18,7 @@ from runs import Run
 
 sys.path.append(str(HERE.parent / "tests"))
 
-N_SLOTS, DTYPES = 16, ("f16", "q8_0")
+N_SLOTS = 16
 RUN = Run("smollm2", "intents", 1600, 1, 3e-4, runtime="llama.cpp")
 
 
@@ -49,6 +49,6 @@ def exact_match(run, dtype):
 if __name__ == "__main__":
     if sys.argv[1:]:
         RUN.finish(*sys.argv[1:], "test")
-    served = [stored("gguf_accuracy", f"{RUN.name} {dtype}", partial(exact_match, RUN, dtype)) for dtype in DTYPES]
-    scores = (f"{100 * each:.1f}" for each in (RUN.result("test")["exact_match"], *served))
-    print_table(["Measure", "transformers", "llama.cpp, F16", "llama.cpp, Q8_0"], [("Exact match", *scores)])
+    served = stored("gguf_accuracy", f"{RUN.name} f16", partial(exact_match, RUN, "f16"))
+    scores = (f"{100 * each:.1f}" for each in (RUN.result("test")["exact_match"], served))
+    print_table(["Measure", "transformers", "llama.cpp, F16"], [("Exact match", *scores)])
