@@ -34,13 +34,15 @@ def serving(folder, dtype, *flags):
             yield server
 
 
-def exact_match(run, dtype):
+def exact_match(run):
     corpora, models = sys.argv[1:]
     examples = tasks.examples(corpora, run.task, "test")
-    with serving(run.trained(corpora, models), dtype) as server, ThreadPoolExecutor(N_SLOTS) as pool:
+    with serving(run.trained(corpora, models), "f16") as server, ThreadPoolExecutor(N_SLOTS) as pool:
 
         def is_right(example):
-            reply = server.ask("/v1/chat/completions", messages=example["prompt"], temperature=0, max_tokens=400)
+            reply = server.ask(
+                "/v1/chat/completions", messages=example["prompt"], temperature=0, max_tokens=400, timeout=600
+            )
             return reply["choices"][0]["message"]["content"].strip() == example["completion"][0]["content"]
 
         return round(sum(pool.map(is_right, examples)) / len(examples), 4)
@@ -49,6 +51,6 @@ def exact_match(run, dtype):
 if __name__ == "__main__":
     if sys.argv[1:]:
         RUN.finish(*sys.argv[1:], "test")
-    served = stored("gguf_accuracy", f"{RUN.name} f16", partial(exact_match, RUN, "f16"))
+    served = stored("gguf_accuracy", f"{RUN.name} f16", partial(exact_match, RUN))
     scores = (f"{100 * each:.1f}" for each in (RUN.result("test")["exact_match"], served))
     print_table(["Measure", "transformers", "llama.cpp, F16"], [("Exact match", *scores)])

@@ -18,9 +18,9 @@ class Server:
             self.port = probe.getsockname()[1]
         self.url = f"http://127.0.0.1:{self.port}"
 
-    def ask(self, path, **body):
+    def ask(self, path, timeout=120, **body):
         request = Request(self.url + path, json.dumps(body).encode() if body else None)
-        with build_opener(ProxyHandler({})).open(request, timeout=600) as reply:
+        with build_opener(ProxyHandler({})).open(request, timeout=timeout) as reply:
             return json.load(reply)
 
     def ids(self, text):
