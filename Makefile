@@ -22,8 +22,8 @@ lint: $(READY)
 # The oldest TRL, transformers and PEFT that pyproject.toml admits, laid over the environment.
 test-oldest: $(OLDEST)
 	PYTHONPATH=$(CURDIR)/$(OLDEST) PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/pytest -p xdist.plugin -n 2 \
-		tests/test_callback.py tests/test_embedding_lr.py tests/test_lora.py tests/test_remap.py tests/test_processes.py tests/test_hub.py \
-		tests/test_collators.py tests/test_distillation.py
+		tests/training/test_callback.py tests/training/test_embedding_lr.py tests/training/test_lora.py tests/model/test_remap.py tests/training/test_processes.py tests/publish/test_hub.py \
+		tests/training/test_collators.py tests/training/test_distillation.py
 
 # Needs Chromium or Chrome on PATH, or named in CHROMIUM.
 test-browser: $(READY)
@@ -48,7 +48,7 @@ test-deepspeed: $(READY)
 
 test-gpu: $(READY)
 	@$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch sees no GPU. `pytest -m gpu` runs the same tests on a CPU.")'
-	$(BIN)/pytest -m 'not deepspeed' tests/test_devices.py tests/test_sharded.py
+	$(BIN)/pytest -m 'not deepspeed' tests/training/test_devices.py tests/training/test_sharded.py
 
 test-wheel: $(READY)
 	rm -rf out/wheel

@@ -10,8 +10,8 @@ from unittest import mock
 
 from common import print_table, splits, stored
 
-from vocabx_hf.corpus.render import Renderer
-from vocabx_hf.corpus.sources import Source
+from vocabx_hf.corpus.reading.sources import Source
+from vocabx_hf.corpus.rendering.render import Renderer
 from vocabx_hf.corpus.split import make_corpus
 from vocabx_hf.options import VocabXConfig
 from vocabx_hf.prices import Prices, cost

@@ -73,7 +73,7 @@ def _load_for_speed(stack, mixed):
     from vocabx_hf.model.loading import load_model as stock
     from vocabx_hf.training import adapt  # noqa: F401
 
-    for place, frozen in (("vocabx_hf.model.loading", True), ("vocabx_hf.training.adapt", False)):
+    for place, frozen in (("vocabx_hf.model.loading", True), ("vocabx_hf.training.recipes.adapt", False)):
 
         def load(*given, frozen=frozen, **named):
             skip_padding(model := stock(*given, **named))
@@ -81,7 +81,7 @@ def _load_for_speed(stack, mixed):
 
         stack.enter_context(mock.patch(f"{place}.load_model", load))
     if mixed:
-        stack.enter_context(mock.patch("vocabx_hf.training.finetune.has_fast_bfloat16", bool))
+        stack.enter_context(mock.patch("vocabx_hf.training.recipes.finetune.has_fast_bfloat16", bool))
 
 
 REPLIES = Run("pythia", "replies", 2400, 4, 3e-5, control=True)

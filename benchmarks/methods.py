@@ -14,7 +14,7 @@ from common import VOCABX, percent, print_table, splits, stored, timed
 from tokenizers import Tokenizer
 
 from vocabx_hf import VocabXTokenizerTrainer
-from vocabx_hf.corpus.sources import Source
+from vocabx_hf.corpus.reading.sources import Source
 from vocabx_hf.prices import ModelShape, Prices, head_factor
 
 DOMAINS = ("contracts", "medical", "science", "news", "python_code")

@@ -11,7 +11,7 @@ from pathlib import Path
 from common import percent, print_table, splits, stored
 
 from vocabx_hf import VocabXTokenizerTrainer
-from vocabx_hf.corpus.sources import Source
+from vocabx_hf.corpus.reading.sources import Source
 
 SIZES = {"First 100": 100, "First 1,000": 1000, "All": None}
 

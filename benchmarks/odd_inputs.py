@@ -12,7 +12,7 @@ from pathlib import Path
 
 from common import build, peer, print_table, splits, stored
 
-from vocabx_hf.corpus.sources import Source
+from vocabx_hf.corpus.reading.sources import Source
 
 
 def random_rows(n_bytes):

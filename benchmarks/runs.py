@@ -210,7 +210,7 @@ class Run:
         return {**tasks.scores(self.task, examples, answers), "generated_tokens": sum(len(a.ids) for a in answers)}
 
     def _likelihood(self, model, tokenizer, examples, _):
-        from vocabx_hf.corpus.render import Renderer
+        from vocabx_hf.corpus.rendering.render import Renderer
         from vocabx_hf.measure.generation import bits_per_byte
 
         examples, renderer = examples[:300], Renderer(tokenizer)

@@ -14,7 +14,7 @@ from pathlib import Path
 from common import VOCABX, build, peer, percent, print_table, splits, stored, timed
 from tokenizers import Tokenizer
 
-from vocabx_hf.corpus.sources import Source
+from vocabx_hf.corpus.reading.sources import Source
 
 CORPORA = ("contracts", "medical", "science", "news", "python_code")
 SIZES = ("linux_10MB", "linux_100MB", "linux_1GB")

@@ -55,7 +55,7 @@ def adapt(
             with needs_train_extra("`vocabx adapt`"):
                 from vocabx_hf.measure.evaluation import check_margin, compare, split_for_verdict
                 from vocabx_hf.measure.own_metric import load_metric
-                from vocabx_hf.training.adapt import adapt_model
+                from vocabx_hf.training.recipes.adapt import adapt_model
 
             if control:
                 check_margin(margin)

@@ -54,7 +54,7 @@ def bench(
     as_json: AsJson = False,
 ) -> None:
     """Measure time, cost and quality beside a control, and fit the prices of tokens."""
-    from vocabx_hf.corpus.sources import Source
+    from vocabx_hf.corpus.reading.sources import Source
     from vocabx_hf.measure.backends.server import ServerBackend
     from vocabx_hf.measure.backends.worker import Worker
     from vocabx_hf.measure.bench import Bench, make_cases

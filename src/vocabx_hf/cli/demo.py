@@ -34,7 +34,7 @@ def demo(
     start = time.monotonic()
     with staged(output, overwrite) as folder, redirect_stdout(sys.stderr):
         with needs_train_extra("`vocabx demo`"):
-            from vocabx_hf.training.adapt import adapt_model
+            from vocabx_hf.training.recipes.adapt import adapt_model
         from vocabx_hf.cli.demo_data import signature_examples
         from vocabx_hf.tokenizer.checks import split_text
         from vocabx_hf.tokenizer.loading import load_tokenizer

@@ -33,7 +33,7 @@ def evaluate(
     as_json: AsJson = False,
 ) -> None:
     """Say whether an adapted model is as good as its control. Exits 1 if it is worse, or if that is unclear."""
-    from vocabx_hf.corpus.sources import Source
+    from vocabx_hf.corpus.reading.sources import Source
 
     columns = columns_of({"prompt_column": prompt_column, "completion_column": completion_column})
     examples = Source(data, columns, data_config, split, encoding=encoding, chat=chat)

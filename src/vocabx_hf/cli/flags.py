@@ -80,7 +80,7 @@ class BuildRequest:
         return Learner(self._base, config or self.config)
 
     def renderer(self) -> Any:
-        from vocabx_hf.corpus.render import Renderer
+        from vocabx_hf.corpus.rendering.render import Renderer
 
         return Renderer(self._base.tokenizer)
 
@@ -140,7 +140,7 @@ def takes_build_request(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def _request(flags: dict[str, Any]) -> BuildRequest:
-    from vocabx_hf.corpus.sources import Source
+    from vocabx_hf.corpus.reading.sources import Source
 
     options = {option.name: flags[option.name] for option in fields(VocabXConfig) if flags[option.name] is not None}
     if (size := options.get("vocab_size", "").replace("_", "").replace(",", "")).isdecimal():

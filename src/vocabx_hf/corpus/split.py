@@ -11,11 +11,11 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from vocabx_hf.corpus.document import Document
-from vocabx_hf.corpus.examples import standardise
-from vocabx_hf.corpus.render import Renderer
+from vocabx_hf.corpus.examples.shapes import standardise
+from vocabx_hf.corpus.reading.tally import NO_ANSWERS_ADVICE
+from vocabx_hf.corpus.rendering.document import Document
+from vocabx_hf.corpus.rendering.render import Renderer
 from vocabx_hf.corpus.store import DocumentStore
-from vocabx_hf.corpus.tally import NO_ANSWERS_ADVICE
 from vocabx_hf.errors import VocabXError
 from vocabx_hf.progress import track
 

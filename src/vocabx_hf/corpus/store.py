@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from vocabx_hf.corpus.document import Document
+from vocabx_hf.corpus.rendering.document import Document
 
 _IN_MEMORY_BYTES = 64 << 20
 

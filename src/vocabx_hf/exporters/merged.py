@@ -19,8 +19,8 @@ from vocabx_hf.publish.verify import assert_valid
 from vocabx_hf.tokenizer.adapted import replace_in_place
 from vocabx_hf.tokenizer.loading import load_tokenizer, reading, repo_config, stored_report
 from vocabx_hf.tokenizer.vocabulary import Vocabulary
-from vocabx_hf.training.adapters import loading_of
-from vocabx_hf.training.export import export_model
+from vocabx_hf.training.saving.adapters import loading_of
+from vocabx_hf.training.saving.export import export_model
 
 
 def export(request: ExportRequest) -> None:

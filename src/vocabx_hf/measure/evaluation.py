@@ -12,9 +12,9 @@ from typing import Any
 
 from accelerate.utils import release_memory
 
-from vocabx_hf.corpus.examples import has_answer, question_of, standardise
-from vocabx_hf.corpus.render import Renderer
-from vocabx_hf.corpus.sources import Source
+from vocabx_hf.corpus.examples.shapes import has_answer, question_of, standardise
+from vocabx_hf.corpus.reading.sources import Source
+from vocabx_hf.corpus.rendering.render import Renderer
 from vocabx_hf.corpus.split import set_aside
 from vocabx_hf.errors import VocabXError
 from vocabx_hf.folders import ANSWERS_FILE, atomic_write

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from vocabx_hf.corpus.document import Document
-from vocabx_hf.corpus.render import Renderer
+from vocabx_hf.corpus.rendering.document import Document
+from vocabx_hf.corpus.rendering.render import Renderer
 from vocabx_hf.errors import VocabXError
 from vocabx_hf.measure.scoring import Answer
 from vocabx_hf.progress import track

@@ -11,10 +11,10 @@ from typing import Any
 import regex
 from sacrebleu import CHRF
 
-from vocabx_hf.corpus.document import Document
+from vocabx_hf.corpus.rendering.document import Document
 from vocabx_hf.measure.scoring import Answer, final_answer, is_exact, json_values, values_by_key
-from vocabx_hf.protection.branching import find_choices
-from vocabx_hf.protection.copies import CopyFinder, words_of
+from vocabx_hf.protection.detect.choices import find_choices
+from vocabx_hf.protection.detect.copies import CopyFinder, words_of
 from vocabx_hf.tokenizer.patterns import UNSPACED
 
 Metric = Callable[[str, Answer], float | None]

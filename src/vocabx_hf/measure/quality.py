@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
 
-from vocabx_hf.corpus.render import Renderer
+from vocabx_hf.corpus.rendering.render import Renderer
 from vocabx_hf.measure.generation import bits_per_byte, generate_answers
 from vocabx_hf.measure.scoring import Answer, score
 from vocabx_hf.report import Report, sections

@@ -21,7 +21,8 @@ from vocabx_hf.model.remap import swap_metadata, unwrapped
 from vocabx_hf.options import VocabXConfig
 from vocabx_hf.report import Report
 from vocabx_hf.tokenizer.loading import reading
-from vocabx_hf.training import checks, loading, lora
+from vocabx_hf.training import checks, loading
+from vocabx_hf.training.embeddings import lora
 from vocabx_hf.training.examples import scored_examples
 from vocabx_hf.training.hooks import TrainerHooks
 from vocabx_hf.training.swap import Settings, Swap, keep_vocabulary, make_trainer

@@ -12,7 +12,7 @@ from vocabx_hf.model.remap import embedding_parameters, swap_metadata, unwrapped
 from vocabx_hf.publish.card import read_card
 from vocabx_hf.publish.hub import create_repo
 from vocabx_hf.tokenizer.manifest import manifest_of
-from vocabx_hf.training.processes import from_first, say
+from vocabx_hf.training.distributed.processes import from_first, say
 
 
 def check_output(args: Any, base: str) -> None:

@@ -16,7 +16,8 @@ from typing import Any
 
 from datasets import Features, Json, List, Value
 
-from vocabx_hf.corpus.examples import (
+from vocabx_hf.corpus.examples.messages import is_answer
+from vocabx_hf.corpus.examples.shapes import (
     Example,
     first_answer,
     has_answer,
@@ -25,10 +26,9 @@ from vocabx_hf.corpus.examples import (
     messages_of,
     standardise,
 )
-from vocabx_hf.corpus.messages import is_answer
-from vocabx_hf.corpus.render import Renderer
-from vocabx_hf.corpus.tally import Tally
-from vocabx_hf.corpus.values import from_arrow, parsed
+from vocabx_hf.corpus.examples.values import from_arrow, parsed
+from vocabx_hf.corpus.reading.tally import Tally
+from vocabx_hf.corpus.rendering.render import Renderer
 from vocabx_hf.errors import VocabXError
 from vocabx_hf.progress import warn
 from vocabx_hf.tokenizer.loading import load_tokenizer

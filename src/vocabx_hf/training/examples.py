@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sized
 from itertools import islice
 from typing import Any
 
-from vocabx_hf.corpus.sources import rows_of
+from vocabx_hf.corpus.reading.sources import rows_of
 from vocabx_hf.corpus.split import MAX_HELD_OUT
 from vocabx_hf.errors import VocabXError
 

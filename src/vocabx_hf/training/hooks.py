@@ -23,15 +23,16 @@ from vocabx_hf.progress import warn
 from vocabx_hf.publish.hub import push_folder
 from vocabx_hf.publish.rendering import write_report
 from vocabx_hf.tokenizer.loading import reading
-from vocabx_hf.training import checks, lora
-from vocabx_hf.training.adapters import AdapterSaver
+from vocabx_hf.training import checks
 from vocabx_hf.training.collators import check_has_labels
 from vocabx_hf.training.distillation.loss import DistillationLoss
-from vocabx_hf.training.embedding_lr import EmbeddingLrCallback
-from vocabx_hf.training.export import export_model
-from vocabx_hf.training.processes import from_first, on_all, together
-from vocabx_hf.training.resume import adopt_checkpoint
-from vocabx_hf.training.sharded_head import GatherHead
+from vocabx_hf.training.distributed.processes import from_first, on_all, together
+from vocabx_hf.training.distributed.sharded_head import GatherHead
+from vocabx_hf.training.embeddings import lora
+from vocabx_hf.training.embeddings.learning_rate import EmbeddingLrCallback
+from vocabx_hf.training.saving.adapters import AdapterSaver
+from vocabx_hf.training.saving.export import export_model
+from vocabx_hf.training.saving.resume import adopt_checkpoint
 from vocabx_hf.training.swap import Swap
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, fields
 from itertools import islice
 from typing import Any
 
-from vocabx_hf.corpus.render import Renderer
+from vocabx_hf.corpus.rendering.render import Renderer
 from vocabx_hf.errors import VocabXError
 from vocabx_hf.model.ids import Edit, Translator, apply_edits
 from vocabx_hf.model.merging import check_mergeable
@@ -27,12 +27,13 @@ from vocabx_hf.tokenizer.adapted import replace_in_place
 from vocabx_hf.tokenizer.loading import reading, stored_report
 from vocabx_hf.tokenizer.manifest import MANIFEST_KEY, is_adapted
 from vocabx_hf.tokenizer.vocabulary import Vocabulary
-from vocabx_hf.training import checks, loading, lora
+from vocabx_hf.training import checks, loading
 from vocabx_hf.training.collators import Marker, find_markers, update_markers
 from vocabx_hf.training.conversion import convert_examples, warn_of_unlabelled
 from vocabx_hf.training.distillation.teacher import Teacher
+from vocabx_hf.training.distributed.processes import from_first, say
+from vocabx_hf.training.embeddings import lora
 from vocabx_hf.training.examples import check_untokenized, evaluation_examples, training_examples
-from vocabx_hf.training.processes import from_first, say
 from vocabx_hf.vocabulary.drift import measure_drift
 from vocabx_hf.vocabulary.learner import BaseModel, Learner
 from vocabx_hf.vocabulary.trainer import learn_vocabulary

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from vocabx_hf.corpus.render import Renderer
+from vocabx_hf.corpus.rendering.render import Renderer
 from vocabx_hf.corpus.split import make_corpus
 from vocabx_hf.errors import VocabXError
 from vocabx_hf.options import VocabXConfig

@@ -13,11 +13,11 @@ from typing import Any
 import regex
 from tokenizers import Tokenizer
 
-from vocabx_hf.corpus.document import Document
-from vocabx_hf.corpus.render import Renderer
+from vocabx_hf.corpus.rendering.document import Document
+from vocabx_hf.corpus.rendering.render import Renderer
 from vocabx_hf.errors import VocabXError
 from vocabx_hf.prices import ROLES, Prices, cost
-from vocabx_hf.protection.scanning import AnswerScanner
+from vocabx_hf.protection.detect.scanning import AnswerScanner
 from vocabx_hf.report import Report, saving, sections, visible
 from vocabx_hf.tokenizer import patterns
 from vocabx_hf.tokenizer.loading import load_tokenizer

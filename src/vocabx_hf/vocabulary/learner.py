@@ -19,8 +19,8 @@ from vocabx_hf.errors import VocabXError
 from vocabx_hf.options import DEFAULT_VOCAB_SIZE, VocabXConfig
 from vocabx_hf.prices import ModelShape, row_share
 from vocabx_hf.protection.boundaries import ForcedBoundaries, plan_boundaries
-from vocabx_hf.protection.classify import Protections, find_protections
-from vocabx_hf.protection.scanning import AnswerScanner
+from vocabx_hf.protection.detect.keys import Protections, find_protections
+from vocabx_hf.protection.detect.scanning import AnswerScanner
 from vocabx_hf.registry import CONTROL, METHODS
 from vocabx_hf.tokenizer.base import BaseBpe
 from vocabx_hf.tokenizer.byte_level import base_ids_of

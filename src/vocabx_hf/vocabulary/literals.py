@@ -14,7 +14,7 @@ from typing import Any
 
 import regex
 
-from vocabx_hf.corpus.document import Document
+from vocabx_hf.corpus.rendering.document import Document
 from vocabx_hf.corpus.store import DocumentStore
 from vocabx_hf.errors import VocabXError
 from vocabx_hf.protection.boundaries import ForcedBoundaries

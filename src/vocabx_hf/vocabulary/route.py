@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from vocabx_hf.corpus.render import Renderer
+from vocabx_hf.corpus.rendering.render import Renderer
 from vocabx_hf.corpus.split import Corpus
 from vocabx_hf.report import Report, saving, sections
 from vocabx_hf.vocabulary.learner import Learner

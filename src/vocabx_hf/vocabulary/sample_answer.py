@@ -8,8 +8,8 @@ from typing import Any
 
 import regex
 
-from vocabx_hf.corpus.document import Document
-from vocabx_hf.protection.classify import Protections
+from vocabx_hf.corpus.rendering.document import Document
+from vocabx_hf.protection.detect.keys import Protections
 from vocabx_hf.tokenizer.checks import spans_of
 
 _WORD = regex.compile(r"\\[^u]|(?<=\p{L})['’]\p{L}{1,2}\b|(\p{N}++)|((?:[\p{L}\p{M}\p{So}]|\\u\w{4})++)")

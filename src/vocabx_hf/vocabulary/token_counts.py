@@ -13,10 +13,10 @@ from itertools import chain
 import numpy as np
 from tokenizers import Tokenizer
 
-from vocabx_hf.corpus.document import Document
+from vocabx_hf.corpus.rendering.document import Document
 from vocabx_hf.corpus.store import DocumentStore
 from vocabx_hf.progress import track
-from vocabx_hf.protection.classify import Protections
+from vocabx_hf.protection.detect.keys import Protections
 from vocabx_hf.tokenizer.base import BaseBpe
 from vocabx_hf.tokenizer.byte_level import FALLBACK_BYTE
 from vocabx_hf.tokenizer.checks import spans_of

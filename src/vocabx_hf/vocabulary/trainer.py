@@ -8,7 +8,7 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from vocabx_hf.corpus.render import Renderer
+from vocabx_hf.corpus.rendering.render import Renderer
 from vocabx_hf.corpus.split import Corpus, make_corpus
 from vocabx_hf.errors import VocabXError
 from vocabx_hf.options import VocabXConfig

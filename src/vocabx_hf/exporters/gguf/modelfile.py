@@ -6,7 +6,7 @@ import hashlib
 import json
 from typing import Any
 
-from vocabx_hf.corpus.render import Renderer
+from vocabx_hf.corpus.rendering.render import Renderer
 from vocabx_hf.errors import VocabXError
 from vocabx_hf.progress import warn
 

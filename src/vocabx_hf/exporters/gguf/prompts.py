@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from vocabx_hf.corpus.examples import is_chat
-from vocabx_hf.corpus.render import Renderer
-from vocabx_hf.corpus.sources import Source
+from vocabx_hf.corpus.examples.shapes import is_chat
+from vocabx_hf.corpus.reading.sources import Source
+from vocabx_hf.corpus.rendering.render import Renderer
 from vocabx_hf.errors import VocabXError
 from vocabx_hf.progress import warn
 from vocabx_hf.tokenizer.checks import sample_texts

@@ -10,7 +10,7 @@ from typing import Any
 import gguf
 import numpy as np
 
-from vocabx_hf.corpus.render import Renderer
+from vocabx_hf.corpus.rendering.render import Renderer
 from vocabx_hf.errors import VocabXError
 from vocabx_hf.exporters.gguf.architecture import add_settings, converted, tensors
 from vocabx_hf.exporters.gguf.splitting import Splitting

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 from accelerate.utils import release_memory
 from transformers import set_seed
 
-from vocabx_hf.corpus.examples import Example, is_chat, question_of
-from vocabx_hf.corpus.render import Renderer
+from vocabx_hf.corpus.examples.shapes import Example, is_chat, question_of
+from vocabx_hf.corpus.rendering.render import Renderer
 from vocabx_hf.errors import VocabXError
 from vocabx_hf.measure.backends import Engine, Request, Workload
 from vocabx_hf.measure.backends.worker import Worker

@@ -13,7 +13,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from vocabx_hf.corpus.examples import Example, awaits_answer, has_answer, question_of
+from vocabx_hf.corpus.examples.shapes import Example, awaits_answer, has_answer, question_of
 from vocabx_hf.corpus.split import set_aside
 from vocabx_hf.errors import VocabXError
 from vocabx_hf.folders import WORK_FOLDER, atomic_write, has_adapter, has_weights, replacing
@@ -26,8 +26,8 @@ from vocabx_hf.report import PASSING, Report, change, sections
 from vocabx_hf.report.digests import digest_of_folder
 from vocabx_hf.tokenizer.loading import load_tokenizer, stored_report
 from vocabx_hf.tokenizer.vocabulary import Vocabulary
-from vocabx_hf.training.adapt import adapt_model
 from vocabx_hf.training.distillation.answers import Answerer
+from vocabx_hf.training.recipes.adapt import adapt_model
 
 # Each further attempt asks a token to occur in this many times as many examples.
 _STEP = 4

@@ -24,7 +24,7 @@ from vocabx_hf.report.digests import digest
 from vocabx_hf.tokenizer.loading import load_tokenizer, repo_file
 from vocabx_hf.tokenizer.manifest import is_adapted
 from vocabx_hf.training.distillation.alignment import Aligned
-from vocabx_hf.training.processes import from_first, on_all, say
+from vocabx_hf.training.distributed.processes import from_first, on_all, say
 
 N_LIKELIEST = 32
 Targets = dict[str, torch.Tensor]

@@ -8,9 +8,9 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import regex
 
-from vocabx_hf.corpus.document import Document
-from vocabx_hf.protection.classify import Protections
-from vocabx_hf.protection.free_text import Span, free_spans, variable_prompt_spans
+from vocabx_hf.corpus.rendering.document import Document
+from vocabx_hf.protection.detect.free_text import Span, free_spans, variable_prompt_spans
+from vocabx_hf.protection.detect.keys import Protections
 from vocabx_hf.vocabulary.kernels.jit import Array
 
 COPIED = 1  # in a value that an answer copies, or in other text that no new token may touch

@@ -1,0 +1,1 @@
+"""Parsing a row, in any known shape, into an example."""

@@ -1,0 +1,1 @@
+"""Turning files, folders and data sets into rows."""

@@ -1,0 +1,209 @@
+"""Read the records of one file, as people really save it. Every value stays the text that it was."""
+
+from __future__ import annotations
+
+import bz2
+import gzip
+import io
+import json
+import lzma
+import re
+import zlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain, islice
+from pathlib import Path
+from typing import IO, Any
+
+import chardet
+
+from vocabx_hf.corpus.examples.messages import is_message
+from vocabx_hf.corpus.examples.shapes import MAX_EXAMPLE_CHARACTERS
+from vocabx_hf.corpus.reading.split_names import is_split, split_named
+from vocabx_hf.corpus.reading.tables import IsHeader, Record, read_arrow, read_delimited, read_parquet, read_workbook
+from vocabx_hf.errors import VocabXError, first_line
+from vocabx_hf.progress import warn
+
+RECORD_FORMATS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".xlsx", ".parquet", ".arrow")
+DOCUMENT_FORMATS = (
+    ".md", ".markdown", ".mdx", ".rst", ".adoc", ".tex", ".py", ".js", ".jsx", ".ts", ".tsx", ".java", ".kt", ".c",
+    ".h", ".cc", ".cpp", ".hpp", ".cs", ".go", ".rs", ".rb", ".php", ".swift", ".scala", ".r", ".sql", ".sh",
+)  # fmt: skip
+"""Each such file is one example."""
+FORMATS = (*RECORD_FORMATS, ".txt", *DOCUMENT_FORMATS)
+KNOWN_FORMATS = f"{', '.join(RECORD_FORMATS)} or .txt, or is that of a document, such as .md or .py"
+
+# What Windows and spreadsheets save. Among all the encodings that it knows, chardet misjudges short Western files.
+_ENCODINGS = (
+    "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252", "cp1250", "cp1251", "cp1253",
+    "cp1254", "cp1256", "gb18030", "cp932", "cp949",
+)  # fmt: skip
+_SAMPLE_BYTES = 100_000
+_NOT_SPACE = re.compile(r"\S")
+_MAX_LINE_BYTES = 4 * MAX_EXAMPLE_CHARACTERS
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    is_header: IsHeader
+    """Whether these names, of a table's line or of an object's keys, are of the columns that make an example."""
+    say: Callable[[str], None] = warn
+    encoding: str | None = None
+    split: str = "train"
+    whole_files: bool = False
+    """Whether a .txt file is one example, and not one a line."""
+
+
+def format_of(path: Path) -> str:
+    """
+    >>> format_of(Path("train.JSONL.gz"))
+    '.jsonl'
+    """
+    path = Path(path.name.lower())
+    return path.with_suffix("").suffix if path.suffix in _OPENERS else path.suffix
+
+
+def read_file(path: Path, options: ReadOptions) -> Iterator[Record]:
+    suffix = format_of(path)
+    if suffix not in FORMATS:
+        raise VocabXError(f"{path} is of no known format. Save it so that its name ends in {KNOWN_FORMATS}.")
+
+    def say(message: str) -> None:
+        options.say(f"{path}: {message}")
+
+    try:
+        if suffix in (".xlsx", ".parquet", ".arrow"):
+            # These readers jump about in a file, which a compressed stream cannot.
+            with _open(path) as file:
+                whole = io.BytesIO(file.read()) if path.suffix.lower() in _OPENERS else file
+                if suffix == ".xlsx":
+                    yield from read_workbook(whole, options.is_header, options.split, say)
+                else:
+                    yield from read_parquet(whole) if suffix == ".parquet" else read_arrow(whole)
+            return
+        lines = partial(_lines, path, options.encoding or _encoding(path, options.say))
+        if suffix in (".csv", ".tsv"):
+            yield from read_delimited(lines, options.is_header)
+        elif suffix in RECORD_FORMATS:
+            yield from _json(lines, options, say)
+        elif suffix == ".txt" and not options.whole_files:
+            yield from ((f"line {n}", line.rstrip("\n")) for n, line in enumerate(lines(), 1) if line.strip())
+        elif (text := "".join(lines())).strip():
+            yield "line 1", text
+    except (UnicodeError, LookupError) as error:
+        raise VocabXError(
+            f"{path} cannot be decoded: {first_line(error)}. Name its encoding with --encoding, or save it as UTF-8."
+        ) from error
+    except (OSError, EOFError, ValueError, NotImplementedError, zlib.error, lzma.LZMAError) as error:
+        if isinstance(error, VocabXError):
+            raise VocabXError(f"{path}: {error}") from error
+        raise VocabXError(f"{path} cannot be read: {first_line(error)}. Save it again.") from error
+
+
+def _open_zstd(path: Path, mode: str) -> Any:
+    import pyarrow
+
+    return io.BufferedReader(pyarrow.input_stream(path.open(mode), compression="zstd"))
+
+
+_OPENERS: dict[str, Callable[..., Any]] = {
+    ".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open, ".zst": _open_zstd, ".zstd": _open_zstd,
+}  # fmt: skip
+
+
+def _open(path: Path) -> Any:
+    return _OPENERS.get(path.suffix.lower(), open)(path, "rb")
+
+
+def _lines(path: Path, encoding: str) -> Iterator[str]:
+    """With universal newlines: a file saved with CRLF gives the examples of one saved with LF."""
+    with io.TextIOWrapper(_open(path), encoding) as file:
+        for line in file:
+            yield line.removeprefix("\ufeff")
+
+
+def _encoding(path: Path, say: Callable[[str], None]) -> str:
+    """The first line that is not plain ASCII tells the encodings apart, however late it comes."""
+    with _open(path) as file:
+        telling = (line for line in _byte_lines(file, path) if not line.isascii() or b"\0" in line)
+        sample = next(telling, b"") + file.read(_SAMPLE_BYTES) + file.readline(_SAMPLE_BYTES)
+    encoding = chardet.detect(sample, include_encodings=_ENCODINGS)["encoding"] or "utf-8"
+    if not encoding.lower().startswith("utf"):
+        if encoding.startswith("Windows-125") and any(
+            not line.isascii() and line.decode(errors="ignore").encode() == line for line in sample.splitlines()
+        ):
+            raise VocabXError("only some of its lines are UTF-8. Save it in one encoding, or give --encoding.")
+        say(f"{path} is read as {encoding}. If that is wrong, give --encoding.")
+    return encoding
+
+
+def _byte_lines(file: IO[bytes], path: Path) -> Iterator[bytes]:
+    most = -1 if format_of(path) == ".json" else _MAX_LINE_BYTES  # A .json file may hold everything on one line.
+    for number, line in enumerate(iter(lambda: file.readline(most), b""), 1):
+        if 0 < most <= len(line):
+            raise VocabXError(f"line {number} has over {_MAX_LINE_BYTES:,} bytes. Split it into shorter examples.")
+        yield line
+
+
+def _parse_json(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        return VocabXError(f"This is not valid JSON: {error.msg} at column {error.colno}.")
+    except RecursionError:
+        return VocabXError("This JSON is nested too deeply to read. Flatten it.")
+
+
+def _json(lines: Callable[[], Iterator[str]], options: ReadOptions, say: Callable[[str], None]) -> Iterator[Record]:
+    """One value a line, or values spread over lines, whichever the file's name."""
+    filled = ((number, line) for number, line in enumerate(lines(), 1) if line.strip())
+    head = list(islice(filled, 2))
+    if len(head) == 2 and not _is_unfinished(*(line for _, line in head)):
+        yield from ((f"line {number}", _parse_json(line)) for number, line in chain(head, filled))
+    elif len(head) == 1:
+        yield from _examples_in(_parse_json(head[0][1]), f"line {head[0][0]}", options, say)
+    else:
+        for number, value in _json_values("".join(lines())):
+            yield from _examples_in(value, f"line {number}", options, say)
+
+
+def _is_unfinished(first: str, second: str) -> bool:
+    """Whether a file's first line opens a value that the next goes on with, and is not just a broken example."""
+    if not isinstance(_parse_json(first), VocabXError):
+        return False
+    return first.lstrip().startswith("[") or first.rstrip().endswith(("{", "[")) or second.lstrip().startswith('"')
+
+
+def _json_values(text: str) -> Iterator[tuple[int, Any]]:
+    at, number, decoder = 0, 1, json.JSONDecoder()
+    while start := _NOT_SPACE.search(text, at):
+        try:
+            value, end = decoder.raw_decode(text, start.start())
+        except json.JSONDecodeError as error:
+            raise VocabXError(f"line {error.lineno} is not valid JSON: {error.msg}.") from error
+        except RecursionError as error:
+            raise VocabXError("its JSON is nested too deeply to read. Flatten it.") from error
+        yield number + text.count("\n", at, start.start()), value
+        at, number = end, number + text.count("\n", at, end)
+
+
+def _examples_in(value: Any, place: str, options: ReadOptions, say: Callable[[str], None]) -> Iterator[Record]:
+    """A whole file's value is an example, a list of them, or an object that holds that list or one for each split."""
+    if isinstance(value, dict) and not options.is_header(list(value)):
+        lists = [
+            key for key, item in value.items() if isinstance(item, list) and item and isinstance(item[0], (dict, list))
+        ]
+        if any(map(split_named, lists)):
+            if not (lists := [key for key in lists if is_split(key, options.split)]):
+                raise VocabXError(f"it holds {list(value)}, and no split {options.split!r}. Name one with --split.")
+        elif len(lists) > 1:
+            raise VocabXError(f"it holds several lists, {lists}. Save the list of examples as a file of its own.")
+        if lists:
+            if others := [key for key in value if key != lists[0]]:
+                say(f"the examples are those under {lists[0]!r}. Not read: {', '.join(map(repr, others))}.")
+            value = value[lists[0]]
+    if isinstance(value, list) and not (value and is_message(value[0])):
+        yield from ((f"row {number}", example) for number, example in enumerate(value, 1))
+    else:
+        yield place, value

@@ -1,0 +1,204 @@
+"""Turn what a user names as data (a file, a folder, a glob, a saved or Hub data set) into checked examples."""
+
+from __future__ import annotations
+
+import glob
+import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from vocabx_hf.corpus.examples.shapes import (
+    SHAPES,
+    Example,
+    UnknownShapeError,
+    has_answer,
+    has_empty_answer,
+    is_chat,
+    standardise,
+)
+from vocabx_hf.corpus.examples.values import from_arrow
+from vocabx_hf.corpus.reading.files import DOCUMENT_FORMATS, RECORD_FORMATS, ReadOptions, format_of, read_file
+from vocabx_hf.corpus.reading.listing import data_files, files_in
+from vocabx_hf.corpus.reading.tally import Tally
+from vocabx_hf.corpus.rendering.render import Renderer
+from vocabx_hf.errors import VocabXError, first_line
+from vocabx_hf.progress import warn
+
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_COLUMN_FLAGS = "Name the ones to read with --text-column, or with --prompt-column and --completion-column."
+_CHAT_FLAG = "--chat puts a prompt, its answer and any `system` column through the model's chat template"
+# These say something of a prompt and its answer, whatever those two are called.
+_COMPANIONS = ("system", "system_prompt", "tools", "functions", "chat_template_kwargs", "kto_tag")
+_FEW_BAD = 0.1
+
+
+@dataclass
+class Source:
+    """Examples in TRL's form. A bad example is an error that says where it is, unless `skip_bad_rows` counts it.
+
+    What is left out (files, columns, examples with no answer to train on) is named in a warning, once.
+    """
+
+    name: str
+    columns: Mapping[str, str] = field(default_factory=dict)
+    """The user's names for `text`, `prompt` and `completion`."""
+    config: str | None = None
+    split: str = "train"
+    skip_bad_rows: bool = False
+    encoding: str | None = None
+    n_skipped: int = 0
+    chat: bool = False
+    """Whether a plain prompt and its answer go through the chat template."""
+    whole_files: bool = False
+    """Whether a .txt file is one example, and not one a line."""
+    prompts_alone: bool = False
+    """Whether an example needs no answer."""
+    renderer: Callable[[], Renderer] | None = None
+    """Gives the model's renderer, so that a chat which its template cannot write is a bad example too."""
+    said: set[str] = field(default_factory=set)
+    """The warnings given so far. Sources that share it do not repeat each other."""
+
+    def __post_init__(self) -> None:
+        self._renderer: Renderer | None = None
+        path = Path(self.name)
+        if (path / "state.json").exists() or (path / "dataset_dict.json").exists():
+            self._files = []
+        elif path.is_dir():
+            self._files = files_in(path, self.split, self._say)
+        elif path.exists():
+            self._files = [path]
+        else:
+            matches = map(Path, glob.glob(self.name, recursive=True))  # noqa: PTH207
+            self._files = sorted(match for match in matches if not match.is_dir())
+            if self._files:
+                self._files = data_files(self._files, self.name, self._say)
+            elif not _HUB_ID.fullmatch(self.name) or format_of(path) in (*RECORD_FORMATS, ".txt", ".md"):
+                raise VocabXError(f"There is no file {self.name}. Give a file, a folder, a glob or a Hub data set.")
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        self.n_skipped, tally, first_error = 0, Tally(), None
+        examples = self._examples()
+        for example in examples:
+            if not isinstance(example, VocabXError):
+                if tally.add(example) or self.prompts_alone:
+                    yield example
+            elif self.skip_bad_rows:
+                self.n_skipped += 1
+                first_error = first_error or example
+            else:
+                raise VocabXError(f"{example} {_how_many_more(examples, tally.n_examples)}".rstrip()) from example
+        if first_error and not tally.n_examples:
+            raise VocabXError(f"None of the {self.n_skipped:,} examples can be read. {first_error}") from first_error
+        if self.prompts_alone:
+            tally.n_unwanted = tally.n_unanswered = 0
+        tally.check_has_answers(self.name, _COLUMN_FLAGS)
+        notices = tally.notices(_COLUMN_FLAGS, "Give --chat to use the model's chat template")
+        for notice in (*notices, *(self._renderer.notices() if self._renderer else ())):
+            self._say(notice)
+
+    def _say(self, message: str) -> None:
+        if message not in self.said:
+            self.said.add(message)
+            warn(message)
+
+    def _examples(self) -> Iterator[Example | VocabXError]:
+        for name, place, record in self._records():
+            try:
+                example = self._standardised(record)
+                if has_empty_answer(example):
+                    raise VocabXError("The answer is empty, which would teach the model to say nothing.")
+            except VocabXError as error:
+                advice = f" {_COLUMN_FLAGS} {_CHAT_FLAG}." if isinstance(error, UnknownShapeError) else ""
+                yield VocabXError(f"{name}, {place}: {error}{advice}")
+                continue
+            if self.renderer and is_chat(example) and has_answer(example):
+                self._renderer = self._renderer or self.renderer()
+                try:
+                    self._renderer.check(example)
+                except VocabXError as error:
+                    yield VocabXError(f"{name}, {place}: {error}")
+                    continue
+            yield example
+
+    def _records(self) -> Iterator[tuple[Any, str, Any]]:
+        options = ReadOptions(self._is_header, self._say, self.encoding, self.split, self.whole_files)
+        for path in self._files:
+            place = None
+            for place, record in read_file(path, options):
+                yield path, place, record
+            if place is None and format_of(path) not in DOCUMENT_FORMATS:
+                self._say(f"{path} holds no example.")
+        if not self._files:
+            for number, record in enumerate(rows_of(self._data_set()), 1):
+                yield self.name, f"row {number}", record
+
+    def _data_set(self) -> Any:
+        import datasets
+
+        try:
+            if not Path(self.name).exists():
+                return datasets.load_dataset(self.name, self.config, split=self.split)
+            saved = datasets.load_from_disk(self.name)
+            return saved[self.split] if isinstance(saved, Mapping) else saved
+        except Exception as error:  # `datasets` raises a dozen unrelated kinds.
+            raise VocabXError(
+                f"{self.name} is no file, and the data set of that name has not loaded ({first_line(error)}). "
+                "Check the name, --data-config and --split."
+            ) from error
+
+    def _is_header(self, names: list[str]) -> bool:
+        shapes = [*SHAPES, {"prompt"}, {"instruction"}] if self.prompts_alone else SHAPES
+        named = [set(map(_folded, self.columns.values()))]
+        return any(shape <= set(map(_folded, names)) for shape in (named if self.columns else shapes))
+
+    def _standardised(self, record: Any) -> Example:
+        if isinstance(record, VocabXError):
+            raise record
+        if not isinstance(record, Mapping):
+            return standardise(record, chat=self.chat)
+        given = {_folded(name): value for name, value in record.items()}
+        columns, others = self._chosen(given, record) if self.columns else (given, [])
+        example = standardise(columns, chat=self.chat, prompts_alone=self.prompts_alone)
+        if example.unused or others:
+            spellings = {_folded(name): name for name in record}
+            example.unused = [spellings[name] for name in (*others, *example.unused)]
+        return example
+
+    def _chosen(self, given: dict[str, Any], record: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
+        """The columns that the user has named, under our names, and the names of those that are then not read."""
+        named = {ours: _folded(theirs) for ours, theirs in self.columns.items()}
+        for ours, theirs in self.columns.items():
+            if given.get(named[ours]) is None:
+                raise VocabXError(f"There is no value in a column {theirs!r}. The columns are {list(record)}.")
+        rest = {name: value for name, value in given.items() if name not in named.values() and value not in (None, "")}
+        is_flag = isinstance(rest.get("label"), (bool, str)) and not str(rest["label"]).strip()[:1].isdigit()
+        companions = {name: rest.pop(name) for name in (*_COMPANIONS, *["label"] * is_flag) if name in rest}
+        return {ours: given[theirs] for ours, theirs in named.items()} | companions, list(rest)
+
+
+def rows_of(data_set: Any) -> Iterator[Any]:
+    """The examples of a `datasets` data set, without the nulls that Arrow fills in."""
+    features = getattr(data_set, "features", None)
+    schema = features.arrow_schema if features else None
+    return (from_arrow(row, schema) for row in data_set) if schema else iter(data_set)
+
+
+def _folded(name: str) -> str:
+    return name.strip().casefold()
+
+
+def _how_many_more(rest: Iterator[Example | VocabXError], n_good: int) -> str:
+    """Skipping is a cure for a few bad examples. Where there are many, it would lose much of the data."""
+    n_bad = 1
+    with suppress(VocabXError):
+        for example in rest:
+            n_bad += isinstance(example, VocabXError)
+            n_good += not isinstance(example, VocabXError)
+        count = f"{n_bad:,} of {n_bad + n_good:,} examples cannot be read"
+        if n_bad <= _FEW_BAD * (n_bad + n_good) or (n_bad == 1 and n_good >= 3):
+            return f"({count}; --skip-bad-rows leaves such examples out.)"
+        return f"({count}.)" if n_bad + n_good > 1 else ""
+    return ""

@@ -1,0 +1,1 @@
+"""Putting an example through the model's chat template."""

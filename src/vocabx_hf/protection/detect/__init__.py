@@ -1,0 +1,1 @@
+"""What the data shows of decisions, copies, names and secrets."""

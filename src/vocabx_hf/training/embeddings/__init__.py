@@ -1,0 +1,1 @@
+"""Training the new tokens' rows of the embedding and the head."""

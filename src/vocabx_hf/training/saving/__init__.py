@@ -1,0 +1,1 @@
+"""Exports, adapters and checkpoints."""

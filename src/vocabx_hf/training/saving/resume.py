@@ -1,0 +1,81 @@
+"""Resume with the checkpoint's own vocabulary, whatever this release would learn from the data.
+
+The trainer is made before `train` names a checkpoint, so it has a freshly learnt vocabulary by then. If that is not
+the checkpoint's, the swap is undone and made again, and the data is tokenized again.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from vocabx_hf.errors import VocabXError
+from vocabx_hf.model.ids import Translator, apply_edits
+from vocabx_hf.model.remap import resize_and_remap_embeddings, undo_swap, unwrapped
+from vocabx_hf.progress import warn
+from vocabx_hf.tokenizer.loading import repo_config
+from vocabx_hf.tokenizer.manifest import MANIFEST_KEY, manifest_of
+from vocabx_hf.tokenizer.vocabulary import Vocabulary
+from vocabx_hf.training.collators import update_markers
+from vocabx_hf.training.embeddings import lora
+from vocabx_hf.training.swap import BeforeSwap, Swap, replace_tokenizers, script_edits
+
+
+def adopt_checkpoint(checkpoint: Path, trainer: Any, swap: Swap) -> None:
+    """Take the checkpoint's vocabulary and, under LoRA, its choice of the matrices that train in full."""
+    theirs = repo_config(str(checkpoint), "tokenizer_config.json").get(MANIFEST_KEY, {})
+    is_other = theirs.get("fingerprint") != manifest_of(swap.tokenizer)["fingerprint"]
+    model = trainer.model
+    whole = lora.whole_matrices_in(checkpoint, model)
+    rewraps = model is not unwrapped(model) and (is_other or not whole <= lora.whole_matrices(model))
+    if is_other:
+        _check_can_adopt(checkpoint, theirs, trainer, swap)
+    if rewraps:
+        lora.undo_train_embeddings(model)
+    if is_other and swap.before:
+        _adopt_vocabulary(checkpoint, trainer, swap, swap.before)
+    if rewraps:
+        swap.request.whole |= whole
+        lora.train_embeddings(trainer, swap.tokenizer, swap.request)
+
+
+def _check_can_adopt(checkpoint: Path, theirs: Mapping[str, Any], trainer: Any, swap: Swap) -> None:
+    ours, before = manifest_of(swap.tokenizer), swap.before
+    if before is None or theirs.get("method") != ours["method"] or trainer.train_dataset is not before.prepared:
+        raise VocabXError(
+            f"The checkpoint {checkpoint} was made with another vocabulary, so its embeddings mean other tokens. "
+            "Resume with a new trainer, made from the model and with the method that the checkpoint began with."
+        )
+
+
+def _adopt_vocabulary(checkpoint: Path, trainer: Any, swap: Swap, before: BeforeSwap) -> None:
+    new = Vocabulary.load(checkpoint, before.tokenizer)
+    for name in ("eos_token", "pad_token"):  # The trainer may have set these.
+        setattr(new.tokenizer, name, getattr(swap.tokenizer, name))
+    current, collator = swap.tokenizer.backend_tokenizer, trainer.data_collator
+    edits = script_edits(Translator(current, new.tokenizer.backend_tokenizer), trainer.processing_class, collator)
+    undo_swap(unwrapped(trainer.model), current, before.tokenizer.backend_tokenizer, before.embeddings)
+    resize_and_remap_embeddings(trainer.model, before.tokenizer, new.tokenizer)
+    apply_edits(edits)
+    replace_tokenizers(swap.tokenizer, collator, new.tokenizer)
+    update_markers(before.markers, swap.tokenizer)
+    swap.report = new.report
+    _tokenize_again(trainer, before.arguments)
+    if trainer.is_world_process_zero():
+        warn(f"resuming with the vocabulary of {checkpoint}, in place of the one above: {new.report}")
+
+
+def _tokenize_again(trainer: Any, arguments: Mapping[str, Any]) -> None:
+    args, evaluation = trainer.args, arguments.get("eval_dataset")
+    eval_packing = args.packing if args.eval_packing is None else args.eval_packing
+
+    def prepare(data_set: Any, name: str, packing: bool = eval_packing) -> Any:
+        formatting = arguments.get("formatting_func")
+        return trainer._prepare_dataset(data_set, trainer.processing_class, args, packing, formatting, name)
+
+    trainer.train_dataset = prepare(arguments["train_dataset"], "train", args.packing)
+    if isinstance(evaluation, Mapping):
+        trainer.eval_dataset = {name: prepare(data_set, name) for name, data_set in evaluation.items()}
+    elif evaluation is not None:
+        trainer.eval_dataset = prepare(evaluation, "eval")

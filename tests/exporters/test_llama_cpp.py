@@ -1,0 +1,166 @@
+"""Exported files in stock llama-server and Ollama, on the loopback interface. Run with `make test-llama-cpp`."""
+
+import json
+
+import pytest
+import real
+import torch
+import toys
+from servers import llama_server, ollama
+from trainers import config, sft
+from transformers import AutoTokenizer
+
+from vocabx_hf import VocabXCallback, VocabXTokenizerTrainer, resize_and_remap_embeddings
+from vocabx_hf.corpus.reading.sources import Source
+from vocabx_hf.corpus.rendering.render import Renderer
+from vocabx_hf.exporters import ExportRequest, gguf
+from vocabx_hf.exporters.gguf.prompts import made_up_prompts
+from vocabx_hf.exporters.gguf.splitting import choose_splitting
+
+pytestmark = pytest.mark.llama_cpp
+
+GRADES = {"good": "aprovação", "bad": "reprovação"}
+ROWS = [
+    toys.chat(f"Essay {i} is {word}", json.dumps({"avaliação": grade, "seção": "Introdução"}, ensure_ascii=False))
+    for i in range(30)
+    for word, grade in GRADES.items()
+]
+SCHEMA = {
+    "type": "object",
+    "properties": {"avaliação": {"enum": list(GRADES.values())}, "seção": {"enum": ["Introdução", "Conclusão"]}},
+    "required": ["avaliação", "seção"],
+    "additionalProperties": False,
+}
+LLAMA_3 = {"rope_type": "llama3", "factor": 32.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "rope_theta": 5e5}
+GEMMA = {
+    "layer_types": ["sliding_attention", "full_attention"],
+    "sliding_window": 8,
+    "query_pre_attn_scalar": 16,
+    "final_logit_softcapping": 5.0,
+    "rope_parameters": {
+        "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6},
+        "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+    },
+}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024, "rope_theta": 1e4}
+
+
+def save(folder, model, base, **options):
+    new = VocabXTokenizerTrainer(base, model_config=model.config, **options).train_from_iterator(toys.tickets())
+    resize_and_remap_embeddings(model, base, new).save_pretrained(folder)
+    new.save_pretrained(folder)
+    return AutoTokenizer.from_pretrained(folder)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "style", "dtype", "changes"),
+    [
+        ("llama", "smol", "q8_0", {"attention_bias": True, "mlp_bias": True}),
+        ("llama", "llama", "f16", {"rope_parameters": LLAMA_3 | {"original_max_position_embeddings": 32}}),
+        ("qwen2", "qwen", "f16", {"tie_word_embeddings": False}),
+        ("qwen3", "qwen", "f16", {"head_dim": 64, "rope_parameters": YARN, "max_position_embeddings": 4096}),
+        ("gemma3_text", "gemma", "f16", GEMMA),
+    ],
+)
+def test_the_server_gives_the_foretold_ids_and_the_models_probabilities(model_type, style, dtype, changes, tmp_path):
+    base = toys.tokenizer(style)
+    sizes = {"hidden_size": 128, "num_attention_heads": 4, "head_dim": 32, "num_hidden_layers": 2}
+    model = toys.model(base, model_type, **sizes | changes)
+    for name, weight in model.named_parameters():  # Large enough for attention, norms and biases to matter.
+        weight.data += torch.randn_like(weight) * (0.1 if weight.ndim > 1 or "bias" in name else 0.3)
+    tokenizer = save(tmp_path, model, base)
+    gguf.export(ExportRequest(tmp_path, tmp_path / "model.gguf", dtype=dtype))
+
+    prompts = made_up_prompts(tokenizer)
+    texts = [prompt.text for prompt in prompts[::3]] + toys.texts(toys.tickets(20, seed=1))
+    splitting = choose_splitting(tokenizer, prompts, representative=False)
+    ids = tokenizer.encode(texts[-1] + toys.prose()[1])[:96]
+    with llama_server(tmp_path / "model.gguf") as server:
+        assert list(map(server.ids, texts)) == list(
+            splitting.vocabulary.encode(texts, splitting.splitter, splitting.literals)
+        )
+        assert server.ask("/detokenize", tokens=tokenizer.encode(texts[-1], add_special_tokens=False)) == {
+            "content": texts[-1]
+        }
+        # The probabilities come before the bias, which keeps the server from writing half a character.
+        reply = server.ask("/completion", prompt=ids, n_predict=1, n_probs=50, logit_bias=[["a", 99]])
+    (first,) = reply["completion_probabilities"]
+    expected = model(torch.tensor([ids])).logits[0, -1].log_softmax(-1)
+    errors = [abs(each["logprob"] - expected[each["id"]].item()) for each in first["top_logprobs"]]
+    assert (len(errors), max(errors) < {"f16": 0.02, "q8_0": 0.2}[dtype]) == (50, True), max(errors)
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    folder, tokenizer = tmp_path_factory.mktemp("trained"), toys.tokenizer("llama")
+    model = toys.model(tokenizer, hidden_size=128, head_dim=64)
+    args = config(folder, max_steps=150, learning_rate=3e-3, logging_steps=150)
+    sft(model, tokenizer, toys.completions(ROWS), args, callbacks=[VocabXCallback()]).train()
+    data = toys.write_examples(folder / "test.jsonl", ROWS)
+    gguf.export(ExportRequest(folder, folder / "model.gguf", dtype="q8_0", data=str(data)))
+    return folder
+
+
+def expected_of(folder, messages):
+    """(answer, tokens in, tokens out)."""
+    tokenizer, answer = AutoTokenizer.from_pretrained(folder), messages[-1]["content"]
+    prompt = tokenizer.apply_chat_template(messages[:-1], add_generation_prompt=True, tokenize=False)
+    return answer, len(tokenizer.tokenize(prompt)), len(tokenizer.tokenize(answer)) + 1
+
+
+def test_chat_writes_the_new_tokens_and_stops_with_a_json_schema_too(trained):
+    schema = {"response_format": {"type": "json_schema", "json_schema": {"name": "grade", "schema": SCHEMA}}}
+    with llama_server(trained / "model.gguf") as server:
+        for row, settings in ((ROWS[0], {}), (ROWS[1], {}), (ROWS[0], schema), (ROWS[1], schema)):
+            reply = server.ask("/v1/chat/completions", messages=row["messages"][:-1], temperature=0, **settings)
+            found = (
+                reply["choices"][0]["message"]["content"],
+                *map(reply["usage"].get, ("prompt_tokens", "completion_tokens")),
+            )
+            assert found == expected_of(trained, row["messages"])
+            assert found[2] < 8
+
+
+def test_it_answers_in_ollama_whose_prompts_are_the_templates(trained):
+    tokenizer = AutoTokenizer.from_pretrained(trained)
+    with ollama(trained) as server:
+        for row in ROWS[:2]:
+            reply = server.ask("/api/chat", model="ours", messages=row["messages"][:-1], stream=False)
+            found = reply["message"]["content"], reply["prompt_eval_count"], reply["eval_count"]
+            assert found == expected_of(trained, row["messages"])
+        for chat in (ROWS[0]["messages"][1:2], ROWS[0]["messages"] + ROWS[1]["messages"][1:2]):
+            reply = server.ask("/api/chat", model="ours", messages=chat, stream=False, _debug_render_only=True)
+            expected = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
+            assert reply["_debug_info"]["rendered_template"] == expected
+
+
+@pytest.mark.parametrize("extra", [{}, {"chat_template_kwargs": {"unused": 1}}], ids=["chat", "completions"])
+def test_bench_measures_through_the_server(extra, trained, vocabx, tmp_path):
+    data = toys.write_examples(tmp_path / "test.jsonl", [row | extra for row in ROWS])
+    flags = ["--control", "ours", "--served-name", "ours", "--batch-size", 2, "--requests", 4, "--json"]
+    with llama_server(trained / "model.gguf", "--alias", "ours", "--parallel", 2) as server:
+        code, out, _ = vocabx("bench", "--adapted", trained, "--data", data, "--url", server.url, *flags)
+    (result,) = json.loads(out)
+    ours = result["adapted"]
+    assert (code, result["miscounted_prompts"], ours["outcomes"]["complete"]) == (0, 0, 12)
+    assert (ours["quality"]["exact_match"], 0 < ours["tokens_cached"] < ours["tokens_in"]) == (1, True)
+
+
+@pytest.mark.parametrize("corpus", ["intents", "sql", "tool_calls"])
+@pytest.mark.parametrize("family", ["smollm2", "qwen3", "llama3", "gemma3"])
+def test_under_the_runtime_option_the_server_gives_the_folders_ids_for_every_test_prompt(family, corpus, tmp_path):
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct" if family == "smollm2" else real.path("VOCABX_TOKENIZERS", family)
+    base, data = AutoTokenizer.from_pretrained(name), real.path("VOCABX_CORPORA", corpus)
+    training, test = (list(Source(str(data / f"{split}.jsonl.gz"))) for split in ("train", "test"))
+    if corpus == "tool_calls" and "tools" not in base.chat_template:
+        base.chat_template = toys.TEMPLATE
+    model = toys.model(base, "gemma3_text", num_hidden_layers=2, **GEMMA) if family == "gemma3" else toys.model(base)
+    trainer = VocabXTokenizerTrainer(base, model_config=model.config, runtime="llama.cpp")
+    new = trainer.train_from_iterator(training, eval_data=test)
+    resize_and_remap_embeddings(model, base, new).save_pretrained(tmp_path)
+    new.save_pretrained(tmp_path)
+    gguf.export(ExportRequest(tmp_path, tmp_path / "model.gguf"))
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path)
+    prompts = [prompt for prompt, _ in map(Renderer(tokenizer).prompt, test)]
+    with llama_server(tmp_path / "model.gguf") as server:
+        assert list(map(server.ids, prompts)) == tokenizer(prompts, add_special_tokens=False)["input_ids"]

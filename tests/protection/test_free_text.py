@@ -1,0 +1,83 @@
+import json
+import random
+
+import pytest
+import regex
+import toys
+
+from vocabx_hf import VocabXTokenizerTrainer
+from vocabx_hf.corpus.rendering.document import Document
+from vocabx_hf.protection.detect.free_text import free_spans
+from vocabx_hf.protection.detect.scanning import AnswerScanner
+from vocabx_hf.tokenizer.checks import split_text
+
+KINDS = {"mood": "decision", "who": "copy", "why": "free"}
+
+
+@pytest.mark.parametrize(
+    ("answer", "free"),
+    [
+        ('{"mood": "glad", "why": "It is warm."}', ["It is warm."]),
+        ('```json\n{\n  "all": [\n    {\n      "mood": "glad",\n      "who": null\n    }\n  ]\n}\n```', []),
+        ('<think>\nSo, glad.\n</think>\n{"mood": "glad"}', ["So, glad.\n"]),
+        ("<mood>glad</mood>\n<why>暖かい</why>", ["暖かい"]),
+        ("Findings:\nmood: glad\nwhy: It is warm.", ["It is warm."]),
+        ("Note: it is warm.\nAnd dry.", ["Note: it is warm.\n", "And dry."]),
+    ],
+)
+def test_free_text_is_what_is_neither_structure_nor_a_known_value(answer, free):
+    document = Document((("user", "How <end> is it?"), ("assistant", answer + "<end>")))
+    (spans,) = free_spans([document], KINDS, AnswerScanner(regex.compile("<end>")))
+    assert [document.text[start:end] for start, end in sorted(spans)] == free
+
+
+def test_a_line_in_most_answers_is_structure():
+    answers = [f"Here is my view.\nIt is warm in room {i}.\n" + "So long." * (i < 4) for i in range(10)]
+    documents = [Document((("user", "How is it?"), ("assistant", answer))) for answer in answers]
+    spans = free_spans(documents, KINDS, AnswerScanner(regex.compile("<end>")))[0]
+    assert [documents[0].text[start:end] for start, end in spans] == ["It is warm in room 0.\n", "So long."]
+
+
+def prose(generator, *phrases):
+    words = ["".join(generator.choices("aeioubdklmnrst", k=6)) for _ in range(12)]
+    return " ".join(words[:1] + generator.sample([*words[1:], *phrases], 11 + len(phrases)))
+
+
+@pytest.mark.parametrize("style", ["qwen", "gemma"])
+def test_safe_fuses_the_envelope_and_only_what_free_text_can_teach(style):
+    generator, rows = random.Random(0), []
+    for i in range(90):
+        reason = prose(generator, *["of the"] * 6, *["4711"] * 6, *["to a"] * (i % 2))
+        answer = json.dumps({"mood": ("glad", "sad")[i % 2], "why": reason})
+        rows.append(toys.chat(prose(generator, *["to a"] * 9), answer))
+    base = toys.tokenizer(style)
+    safe, most = (VocabXTokenizerTrainer(base, preset=preset).train_from_iterator(rows) for preset in ("safe", "max"))
+
+    assert split_text(safe, '{"mood": "sad", "why": "xyz')[:3] == ['{"mood": "', "sad", '", "why": "']
+    assert " of the" in split_text(safe, "x of the x")
+    for text in ("x to a x", "x 4711 x"):
+        assert split_text(safe, text) == split_text(base, text) != split_text(most, text)
+
+
+def trained_on(answers, **options):
+    rows = [toys.chat(f"Question {i}", answer) for i, answer in enumerate(answers)]
+    return VocabXTokenizerTrainer(toys.tokenizer(), protect="none", **options).train_from_iterator(rows)
+
+
+def test_safe_leaves_a_choice_of_words_to_the_bases_tokens():
+    generator = random.Random(0)
+    phrases = ["of the", "in a", "in the"] * 4
+    answers = [prose(generator, *phrases) for _ in range(120)]
+    safe, distill = trained_on(answers), trained_on(answers, preset="distill")
+    assert split_text(safe, "x of the x")[1] == " of the"
+    assert split_text(safe, "x in a x")[1:3] == [" in", " a"]
+    assert split_text(distill, "x in a x")[1] == " in a"
+
+
+def test_formulaic_answers_fuse_across_their_choices():
+    generator = random.Random(0)
+    clauses = [f"and the {name} of the file is not in the list" for name in ("name", "type", "value")]
+    answers = [" ".join(generator.choices(clauses, k=6)) for _ in range(200)]
+    new = trained_on(answers)
+    pieces = {piece for answer in answers for piece in split_text(new, answer)}
+    assert any(regex.search("the (name|type|value) of", piece) for piece in pieces)

@@ -1,0 +1,65 @@
+"""Checkpoints, several processes, and the examples: what needs a process of its own."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import checkpointed_run
+import pytest
+
+from vocabx_hf import VocabXError
+from vocabx_hf.publish.verify import assert_valid
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+def launch(script, *arguments):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    # `--cpu` would start one process. This starts two, and they find that there is no GPU.
+    command = [sys.executable, "-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes", "2"]
+    command += ["--main_process_ip", "127.0.0.1", "--main_process_port", str(port), script, *arguments]
+    loopback = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0", "CUDA_VISIBLE_DEVICES": ""}
+    subprocess.run(command, env=os.environ | loopback, check=True, timeout=300)
+
+
+@pytest.mark.parametrize("kind", ["full", "lora"])
+def test_resuming_after_a_kill_gives_the_same_losses_and_the_same_best_model(kind, tmp_path):
+    killed = subprocess.run([sys.executable, checkpointed_run.__file__, tmp_path / "a", kind, "kill"])
+    assert killed.returncode == -signal.SIGKILL
+    resumed = checkpointed_run.run(
+        tmp_path / "a", kind, "resume", vocab_size=640, max_macros=3
+    )  # Not what it began with.
+    assert resumed == checkpointed_run.run(tmp_path / "b", kind, "whole")
+    assert resumed["final"] == resumed["losses"][2] != resumed["losses"][-1]
+    assert_valid(tmp_path / "a")
+
+
+def test_a_controls_checkpoint_is_refused(tmp_path):
+    checkpointed_run.run(tmp_path, "full", "whole", method="none", vocab_size=None)
+    with pytest.raises(VocabXError, match="another vocabulary"):
+        checkpointed_run.run(tmp_path, "full", "resume")
+
+
+@pytest.mark.parametrize("kind", ["full", "lora"])
+def test_one_rank_builds_the_vocabulary_and_all_end_with_equal_weights(kind, tmp_path):
+    launch(checkpointed_run.__file__, tmp_path, kind, "whole")
+    (first, n_first), (second, n_second) = (json.loads((tmp_path / f"rank{i}.json").read_text()) for i in (0, 1))
+    assert first["weights"] == second["weights"]
+    assert (n_first, n_second) == (1, 0)
+    assert_valid(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["full_finetune.py", "lora.py", "multi_process.py"])
+def test_each_example_leaves_a_sound_folder(name, base_folder, data_file, tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_DATASETS_OFFLINE", "1")
+    arguments = [EXAMPLES / name, base_folder, data_file, tmp_path]
+    if name == "multi_process.py":
+        launch(*arguments)
+    else:
+        subprocess.run([sys.executable, *arguments], check=True)
+    assert_valid(tmp_path)
