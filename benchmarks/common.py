@@ -1,5 +1,6 @@
 """What the benchmarks share: timing a process, keeping finished results, and printing a table."""
 
+import hashlib
 import json
 import os
 import resource
@@ -7,10 +8,25 @@ import subprocess
 import sys
 import tempfile
 import time
+from importlib.metadata import version
 from pathlib import Path
 
 HERE = Path(__file__).parent
+RESULTS = HERE / "results"
 VOCABX = Path(sys.executable).with_name("vocabx")
+
+
+def digest(value):
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:12]
+
+
+def key_of(options, data, uses_product=True):
+    """What a result or a trained model depends on. If any of it changes, the work is done again."""
+    key = {"options": digest(options), "data": digest(data)}
+    key |= {package: version(package) for package in ("torch", "transformers", "trl")}
+    if uses_product:
+        key["code"] = digest([path.read_text(encoding="utf-8") for path in sorted(HERE.parent.glob("src/**/*.py"))])
+    return key
 
 
 def timed(*command, cap_gb=None):

@@ -1,7 +1,9 @@
-"""The models and the tasks that accuracy is measured on."""
+"""The models and the tasks that accuracy is measured on. The measures share no code with the product's."""
 
 import gzip
 import json
+import re
+from contextlib import suppress
 from pathlib import Path
 
 MODELS = {
@@ -9,6 +11,7 @@ MODELS = {
     "distilgpt2": "distilbert/distilgpt2",
     "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "smollm2_360m": "HuggingFaceTB/SmolLM2-360M-Instruct",
+    "smollm2_1.7b": "HuggingFaceTB/SmolLM2-1.7B-Instruct",
 }
 # For the models that come without one.
 CHAT_TEMPLATE = (
@@ -16,46 +19,86 @@ CHAT_TEMPLATE = (
     "{{ eos_token if message.role == 'assistant' else '\n' }}{% endfor %}"
     "{% if add_generation_prompt %}assistant:\n{% endif %}"
 )
-# Models of this size cannot answer these, so they are scored on the references, in bits per byte.
-TOO_HARD = ("math", "verdicts")
+# SmolLM2's own template has no tools. This one writes calls as vLLM's `hermes` parser reads them.
+TOOL_TEMPLATE = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content or '' }}"
+    "{% if loop.first and tools %}{% for tool in tools %}{{ '\n' + tool.function | tojson }}{% endfor %}{% endif %}"
+    "{% for call in message.tool_calls or [] %}"
+    """<tool_call>\n{"name": "{{ call.function.name }}", "arguments": {{ call.function.arguments | tojson }}}\n"""
+    "</tool_call>{% endfor %}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
 # The last examples of each training file. No run trains on them.
 N_VALIDATION_EXAMPLES = 300
 
 
-def turned_round(messages):
+def examples(corpora, task, split):
+    """The `train`, `validation` or `test` examples of a task, as prompts and completions."""
+    corpus = "replies" if task == "acts" else task
+    file = "test" if split == "test" else "train"
+    with gzip.open(Path(corpora, corpus, f"{file}.jsonl.gz"), "rt", encoding="utf-8") as lines:
+        rows = [json.loads(line) for line in lines]
+    if split == "train":
+        rows = rows[:-N_VALIDATION_EXAMPLES]
+    elif split == "validation":
+        rows = rows[-N_VALIDATION_EXAMPLES:]
+    if "prompt" in rows[0]:
+        return rows
+    chats = [_turned_round(row["messages"]) if task == "acts" else row["messages"] for row in rows]
+    return [{"prompt": chat[:-1], "completion": chat[-1:]} for chat in chats]
+
+
+def _turned_round(messages):
     """A reply as the prompt, and the dialogue acts that it expresses as the answer."""
     request, reply = (message["content"] for message in messages)
     acts = [dict(zip(("act", "slot", "value"), line.split(" ", 2), strict=False)) for line in request.split("\n")[1:]]
     return [{"role": "user", "content": reply}, {"role": "assistant", "content": json.dumps({"acts": acts})}]
 
 
-def examples(corpora, task, split):
-    """The `train`, `validation` or `test` examples of a task, as prompts and completions."""
-    path = Path(corpora, "replies" if task == "acts" else task, f"{'test' if split == 'test' else 'train'}.jsonl.gz")
-    with gzip.open(path, "rt", encoding="utf-8") as lines:
-        chats = [json.loads(line)["messages"] for line in lines]
-    if split != "test":
-        chats = chats[:-N_VALIDATION_EXAMPLES] if split == "train" else chats[-N_VALIDATION_EXAMPLES:]
-    chats = map(turned_round, chats) if task == "acts" else chats
-    return [{"prompt": chat[:-1], "completion": chat[-1:]} for chat in chats]
+def scores(task, example, answer, training):
+    """One answer's score out of 100, by measure. `training` holds the examples that the model was trained on."""
+    expected = example["completion"][0]
+    if task == "replies":
+        return {
+            "copied values": 100 * _has_every_value(example, answer.text),
+            "chrF": _chrf(answer.text, expected["content"]),
+        }
+    if task == "stress_causes":
+        cause, reasoning = _grade(answer.text)
+        right_cause, right_reasoning = _grade(expected["content"])
+        return {"cause": 100 * (cause == right_cause), "chrF": _chrf(reasoning, right_reasoning)}
+    if task == "tool_calls":
+        call = _call(example)
+        is_seen = any(_call(each)["name"] == call["name"] for each in training)
+        is_right = answer.stopped and _parsed_call(answer.text) == call
+        return {f"arguments, {'seen' if is_seen else 'unseen'}": 100 * is_right}
+    return {"exact match": 100 * (answer.stopped and answer.text.strip() == expected["content"].strip())}
 
 
-def scores(task, examples, answers):
-    """The task's own measures, overall and by example. They share no code with the product's metrics."""
-    if task != "replies":
-        return _shares("exact_match", "exact", [a.stopped and a.text.strip() == a.reference.strip() for a in answers])
+def _chrf(text, reference):
     from sacrebleu import CHRF
 
-    chrf = [CHRF().sentence_score(answer.text, [answer.reference]).score for answer in answers]
-    result = {"chrf": round(sum(chrf) / len(chrf), 2), "chrf_by_example": " ".join(f"{each:.0f}" for each in chrf)}
-    return result | _shares("values", "values", list(map(_has_every_value, examples, answers)))
+    return CHRF().sentence_score(text, [reference]).score
 
 
-def _has_every_value(example, answer):
+def _has_every_value(example, text):
     """Whether the answer holds each of the prompt's values that the reference holds."""
+    reference = example["completion"][0]["content"].lower()
     acts = [line.split(" ", 2) for line in example["prompt"][-1]["content"].lower().split("\n")[1:]]
-    return all(act[2] in answer.text.lower() for act in acts if len(act) == 3 and act[2] in answer.reference.lower())
+    return all(act[2] in text.lower() for act in acts if len(act) == 3 and act[2] in reference)
 
 
-def _shares(name, short, right):
-    return {name: round(sum(right) / len(right), 4), f"{short}_by_example": "".join(str(int(each)) for each in right)}
+def _grade(text):
+    """(cause, reasoning), of an answer that may have been cut short."""
+    found = re.match(r'\s*\{"cause": "([^"]*)", "reasoning": "(.*?)("\}\s*)?$', text, re.DOTALL)
+    return (found[1], found[2]) if found else ("", "")
+
+
+def _call(example):
+    return example["completion"][0]["tool_calls"][0]["function"]
+
+
+def _parsed_call(text):
+    with suppress(ValueError):
+        return json.loads(text.strip().removeprefix("<tool_call>").removesuffix("</tool_call>"))
+    return None

@@ -8,14 +8,15 @@ import pytest
 import toys
 from trainers import config, no_plots, sft  # noqa: F401
 
-from vocabx_hf import VocabXCallback, folders
+from vocabx_hf import VocabXCallback
+from vocabx_hf.folders import writing
 from vocabx_hf.publish import rendering
 
 NAMES = ("config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json", "vocabx_report.json")
 
 
 def export(folder, content):
-    with folders.replacing(folder) as draft:
+    with writing.replacing(folder) as draft:
         for name in NAMES:
             (draft / name).write_text(content)
 
@@ -24,7 +25,13 @@ def contents(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir() if path.is_file()}
 
 
-def test_a_kill_at_any_step_leaves_no_mixture_and_the_next_export_clears_up(tmp_path, monkeypatch):
+@pytest.fixture
+def no_exchange(monkeypatch):
+    """As on a system that cannot exchange two folders in one step."""
+    monkeypatch.setattr(writing, "_exchange", lambda *_: False)
+
+
+def test_without_an_exchange_a_kill_leaves_no_mixture_and_the_next_export_clears_up(tmp_path, monkeypatch, no_exchange):
     export(folder := tmp_path / "out", "old")
     (folder / "checkpoint-1").mkdir()
     (folder / "checkpoint-1" / "config.json").write_text("kept")
@@ -51,12 +58,13 @@ def test_a_kill_at_any_step_leaves_no_mixture_and_the_next_export_clears_up(tmp_
         assert (left / "checkpoint-1" / "config.json").read_text() == "kept"
 
 
-def test_ctrl_c_while_the_files_move_still_finishes_the_move(tmp_path, monkeypatch):
+def test_ctrl_c_while_the_files_move_still_finishes_the_move(tmp_path, monkeypatch, no_exchange):
     def interrupt(*_):
-        monkeypatch.undo()
+        monkeypatch.setattr(Path, "replace", stock)
         raise KeyboardInterrupt
 
     export(tmp_path, "old")
+    stock = Path.replace
     monkeypatch.setattr(Path, "replace", interrupt)
     with pytest.raises(KeyboardInterrupt):
         export(tmp_path, "new")
@@ -64,7 +72,7 @@ def test_ctrl_c_while_the_files_move_still_finishes_the_move(tmp_path, monkeypat
 
 
 def test_a_live_draft_is_not_cleared(tmp_path):
-    with folders.replacing(tmp_path) as draft:
+    with writing.replacing(tmp_path) as draft:
         export(tmp_path, "other")
         (draft / "config.json").write_text("mine")
     assert contents(tmp_path) == {"config.json": b"mine"}

@@ -10,11 +10,12 @@ import random
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast, set_seed
 
+from vocabx_hf.corpus.examples.shapes import parse_example
 from vocabx_hf.corpus.rendering.document import Document
 from vocabx_hf.corpus.store import DocumentStore
 from vocabx_hf.protection.detect.keys import Protections
 from vocabx_hf.protection.detect.scanning import AnswerScanner
-from vocabx_hf.vocabulary.lattice.marks import Marker
+from vocabx_hf.vocabulary.lattice.marks import SpanTagger
 
 STYLES = ("qwen", "llama", "smol", "gemma")
 AWKWARD = ("avaliação", "đường", "{'k': 'v'} , x . y", "☀ 中文 🙂", "\x00", "a\r\nb", "<0x41>")
@@ -149,7 +150,7 @@ def texts(rows):
 
 
 def marker(base):
-    return Marker(Protections(AnswerScanner(base.added_pattern)), True, False, False)
+    return SpanTagger(Protections(AnswerScanner(base.added_pattern)), True, False, False)
 
 
 def store(texts):
@@ -159,3 +160,11 @@ def store(texts):
 def write_examples(path, rows):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return path
+
+
+def parsed(rows):
+    return list(map(parse_example, rows))
+
+
+def rows_of(examples):
+    return [example.to_row() for example in examples]

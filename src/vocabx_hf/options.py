@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
@@ -32,7 +33,7 @@ class VocabXConfig:
         max_subwords: The most new subwords.
         max_macros: The most new multi-word tokens.
         prices: What a token costs to serve in each role.
-        preset: "safe" admits only tokens that a fine-tune on this data can learn; "distill" what a teacher can
+        preset: "safe", the default, admits what a fine-tune on this data can learn; "distill" what a teacher can
             teach; "max" compresses most.
         min_examples: The fewest distinct examples that a new token must occur in. By default the preset's.
         protect: "auto", "none", or a mapping from an answer's key to "decision", "copy" or "none".
@@ -41,6 +42,7 @@ class VocabXConfig:
         seed: Chooses the examples that are held out for the report.
         vocabulary: A folder that `vocabx build` wrote. Its tokenizer is used as it is, and none is learnt.
         exclude: Strings that no new token may contain.
+        disabled_rules: The names of admission rules to switch off. docs/options.md lists them.
         runtime: "llama.cpp" makes the tokenizer give the ids that stock llama.cpp and Ollama do, for every prompt.
 
     >>> VocabXConfig(vocab_size=32_768, exclude=["Acme"]).exclude
@@ -53,8 +55,9 @@ class VocabXConfig:
     max_subwords: int | None = _option(None, "The most new subwords. Default: as many as pay off.")
     max_macros: int | None = _option(None, "The most multi-word tokens. Default: as many as pay off.")
     prices: Prices = _option(Prices(), "A token's cost by role, such as 'assistant=30,system=0.1'.")  # noqa: RUF009
-    preset: str = _option(
-        "safe", "'safe': what this much data can teach. 'distill': what a teacher can. 'max': most compression."
+    preset: str | None = _option(
+        None,
+        "'safe' (the default): what this much data can teach. 'distill': what a teacher can. 'max': most compression.",
     )
     min_examples: int | None = _option(None, "The fewest examples that a new token must occur in. Default: by preset.")
     protect: str | Mapping[str, str] | None = _option(
@@ -67,6 +70,7 @@ class VocabXConfig:
     seed: int = _option(0, "Chooses the examples that are held out for the report.")
     vocabulary: str | os.PathLike[str] | None = _option(None, "A folder that `vocabx build` wrote, to use as it is.")  # noqa: RUF009
     exclude: Sequence[str] = _option((), "A string that no new token may contain; may repeat.")
+    disabled_rules: Sequence[str] = _option((), "The name of an admission rule to switch off; may repeat.")
     runtime: str | None = _option(None, f"'{LLAMA_CPP}': split every prompt exactly as llama.cpp and Ollama do.")
 
     @classmethod
@@ -75,7 +79,7 @@ class VocabXConfig:
         if not isinstance(config, (cls, type(None))):
             raise VocabXError(f"config is a {type(config).__name__}. Pass a VocabXConfig, or the options as keywords.")
         for name in keywords:
-            _check_choice("option", name, [option.name for option in fields(cls)])
+            check_choice("option", name, [option.name for option in fields(cls)])
         return replace(config or cls(), **keywords) if keywords else config or cls()
 
     def __post_init__(self) -> None:
@@ -89,30 +93,33 @@ class VocabXConfig:
         self._check_count("seed", 0)
         if not isinstance(self.prices, Prices):
             raise VocabXError(f"prices={self.prices!r} is not a Prices. Pass, say, Prices(assistant=7.4).")
-        _check_choice("preset", self.preset, PRESETS)
-        _check_choice("method", self.method, [*METHODS, CONTROL])
+        check_choice("preset", self.preset_name, PRESETS)
+        check_choice("method", self.method, [*METHODS, CONTROL])
         if self.min_exposure is not None and self.method != "pruned_bpe":
             raise VocabXError("min_exposure is a setting of method='pruned_bpe'. Choose that method, or leave it out.")
         if isinstance(self.protect, Mapping):
             for key, kind in self.protect.items():
-                _check_choice(f"protection for {key!r}", kind, PROTECTIONS)
+                check_choice(f"protection for {key!r}", kind, PROTECTIONS)
             object.__setattr__(self, "protect", dict(self.protect))
         elif self.protect is not None:
-            _check_choice("protect setting", self.protect, ("auto", "none"))
+            check_choice("protect setting", self.protect, ("auto", "none"))
         if self.runtime is not None:
-            _check_choice("runtime", self.runtime, [LLAMA_CPP])
-            if self.method not in ("vocabx", CONTROL) or self.rules.splits_words:
+            check_choice("runtime", self.runtime, [LLAMA_CPP])
+            if self.method not in ("vocabx", CONTROL) or not self.rules.is_for_training:
                 raise VocabXError(f"runtime={LLAMA_CPP!r} needs method='vocabx', and another preset than 'max'.")
-        self._check_exclude()
+        self._check_strings("exclude")
+        self._check_strings("disabled_rules")
         if self.vocabulary is not None:
             self._check_vocabulary()
 
-    def _check_exclude(self) -> None:
-        given: Any = () if self.exclude is None else self.exclude
+    def _check_strings(self, name: str) -> None:
+        given = getattr(self, name)
+        if given is None:
+            given = ()
         strings = tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
         if not all(isinstance(string, str) and string for string in strings):
-            raise VocabXError(f"exclude={given!r} is not usable. Pass a list of strings, none of them empty.")
-        object.__setattr__(self, "exclude", strings)
+            raise VocabXError(f"{name}={given!r} is not usable. Pass a list of strings, none of them empty.")
+        object.__setattr__(self, name, strings)
 
     def _check_vocabulary(self) -> None:
         if not isinstance(self.vocabulary, (str, os.PathLike)) or not os.fspath(self.vocabulary):
@@ -132,14 +139,16 @@ class VocabXConfig:
 
     @property
     def rules(self) -> Preset:
-        preset = PRESETS[self.preset]
-        return replace(preset, min_documents=self.min_examples) if self.min_examples else preset
+        preset = PRESETS[self.preset_name]
+        return replace(preset, min_examples=self.min_examples) if self.min_examples else preset
 
-    def for_a_teacher(self, named: Collection[str]) -> VocabXConfig:
-        """A teacher changes the default preset. `named` are the options that the user gave by name."""
-        return (
-            self if self.preset != "safe" or self.vocabulary or "preset" in named else replace(self, preset="distill")
-        )
+    @property
+    def preset_name(self) -> str:
+        return "safe" if self.preset is None else self.preset
+
+    def for_a_teacher(self) -> VocabXConfig:
+        """A teacher changes the default preset, and not one that the user chose."""
+        return self if self.preset or self.vocabulary else replace(self, preset="distill")
 
     def excludes(self, text: str) -> bool:
         return any(string in text for string in self.exclude)
@@ -147,12 +156,12 @@ class VocabXConfig:
     def for_report(self) -> dict[str, Any]:
         """Reports get published, so this holds no local path and none of the excluded strings."""
         options = {name: value for name, value in asdict(self).items() if name not in ("vocabulary", "exclude")}
-        return options | {"n_excluded": len(self.exclude)}
+        return options | {"preset": self.preset_name, "n_excluded": len(self.exclude)}
 
     @property
     def finds_protections(self) -> bool:
         """Whether keys that the user did not name are judged from the data."""
-        return self.protect == "auto" or (self.rules.finds_protections and self.protect != "none")
+        return self.protect == "auto" or (self.rules.is_for_training and self.protect != "none")
 
     @property
     def named_protections(self) -> Mapping[str, str]:
@@ -170,8 +179,12 @@ class FinetuneConfig:
     lora_rank: int = 0
     seed: int = 0
 
+    def __post_init__(self) -> None:
+        if self.learning_rate is not None and not 0 < self.learning_rate < math.inf:
+            raise VocabXError(f"At a learning rate of {self.learning_rate:g} nothing is learnt. Give one above 0.")
 
-def _check_choice(what: str, value: object, choices: Collection[str]) -> None:
+
+def check_choice(what: str, value: object, choices: Collection[str]) -> None:
     if value not in list(choices):
         close = get_close_matches(str(value), choices, n=1)
         hint = f"Did you mean {close[0]!r}? " if close else ""

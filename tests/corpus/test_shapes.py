@@ -1,4 +1,4 @@
-"""Data as it is published: what `vocabx adapt` and the callback train on, and what they say of the rest."""
+"""Data as it is published: what `vocabx adapt` trains on, what the callback lets through, and what they say."""
 
 import json
 
@@ -10,7 +10,7 @@ from trainers import config, sft
 from vocabx_hf import VocabXCallback, VocabXError
 from vocabx_hf.corpus.reading.sources import Source
 from vocabx_hf.corpus.rendering.render import Renderer
-from vocabx_hf.training.recipes.labels import tokenize_examples
+from vocabx_hf.training.labels import tokenize_examples
 
 END = "<|im_end|>"
 
@@ -153,6 +153,65 @@ SHAPES = {
         f"Human: Hi\n\nAssistant: So it is{END}",
         [" So it is"],
     ),
+    "OpenAI's pairs": (
+        {"input": {"messages": [ASK]}, "preferred_output": [REPLY], "non_preferred_output": [BAD]},
+        PLAIN,
+        ["Reply."],
+    ),
+    "OpenAI's Responses": (
+        {
+            "input": [
+                ASK,
+                {"type": "function_call", "call_id": "1", **AS_TEXT},
+                {"type": "function_call_output", "call_id": "1", "output": "4"},
+            ],
+            "output": [
+                {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": "Reply."}]}
+            ],
+            "tools": [{"type": "function", **SCHEMA}],
+        },
+        CALLED,
+        [CALL, "Reply."],
+    ),
+    "Gemini": (
+        {
+            "systemInstruction": {"parts": [{"text": "Be brief."}]},
+            "contents": [
+                {"role": "user", "parts": [{"text": "Ask?"}]},
+                {"role": "model", "parts": [{"text": "Reply."}]},
+            ],
+        },
+        SYSTEM,
+        ["Reply."],
+    ),
+    "Gemini's calls": (
+        {
+            "contents": [
+                {"role": "user", "parts": [{"text": "Ask?"}]},
+                {"role": "model", "parts": [{"functionCall": {"name": "find", "args": {"crate": "K1"}}}]},
+                {"role": "user", "parts": [{"functionResponse": {"name": "find", "response": "4"}}]},
+                {"role": "model", "parts": [{"text": "Reply."}]},
+            ],
+            "tools": [{"functionDeclarations": [SCHEMA]}],
+        },
+        CALLED,
+        [CALL, "Reply."],
+    ),
+    "Bedrock's calls": (
+        {
+            "schemaVersion": "bedrock-conversation-2024",
+            "messages": [
+                turn("user", [{"text": "Ask?"}]),
+                turn("assistant", [{"toolUse": {"toolUseId": "1", "name": "find", "input": {"crate": "K1"}}}]),
+                turn("user", [{"toolResult": {"toolUseId": "1", "content": [{"text": "4"}]}}]),
+                turn("assistant", [{"text": "Reply."}]),
+            ],
+            "toolConfig": {"tools": [{"toolSpec": SCHEMA}]},
+        },
+        CALLED,
+        [CALL, "Reply."],
+    ),
+    "XTuner": ({"conversation": [{"system": "Be brief.", "input": "Ask?", "output": "Reply."}]}, SYSTEM, ["Reply."]),
     "BOS and EOS": ({"text": f"<s>{PLAIN.strip()}"}, PLAIN, [f"<s>{PLAIN.strip().removesuffix(END)}"]),
 }
 
@@ -176,67 +235,82 @@ def with_callback(rows, folder, tokenizer=None, formatting_func=None, **settings
 
 
 @pytest.mark.parametrize("shape", SHAPES)
-def test_adapt_and_the_callback_train_on_what_the_author_meant(shape, tmp_path):
+def test_adapt_trains_on_what_the_author_meant(shape, tmp_path):
     row, text, answers = SHAPES[shape]
     tokenizer, is_chat = toys.tokenizer("llama"), text.endswith("\n") and "text" not in row
-    (by_adapt,) = (decoded(tokenizer, each) for each in tokenize_examples(read(tmp_path, [row]), tokenizer, 999))
-    (by_callback,) = with_callback([row], tmp_path, tokenizer, assistant_only_loss=is_chat)
-    for seen, learnt in (by_adapt, by_callback):
-        assert seen.strip() == ("" if is_chat else "<s>") + text.strip()
-        assert learnt == "".join(answer + END for answer in answers)
+    ((seen, learnt),) = (decoded(tokenizer, each) for each in tokenize_examples(read(tmp_path, [row]), tokenizer, 999))
+    assert seen.strip() == ("" if is_chat else "<s>") + text.strip()
+    assert learnt == "".join(answer + END for answer in answers)
 
 
-def test_a_stream_is_converted_too(tmp_path, caplog):
-    stream = Dataset.from_list([SHAPES["ShareGPT's pairs"][0]] * 2).to_iterable_dataset()
-    assert with_callback(stream, tmp_path) == [(PLAIN, f"Reply.{END}\n")] * 2
-    assert caplog.text.count("`chosen` is the answer") == 1
+@pytest.mark.parametrize("shape", sorted(SHAPES.keys() - {"BOS and EOS"}))
+def test_the_callback_refuses_a_shape_that_trl_would_misread_and_names_the_example(shape, tmp_path):
+    with pytest.raises(VocabXError, match="Example 1 of the training data"):
+        with_callback([SHAPES[shape][0]], tmp_path)
 
 
-def test_the_callback_does_not_train_on_the_nulls_that_arrow_adds_to_calls(tmp_path):
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [{"messages": [ASK, REPLY], "source": "web"}, {"messages": [ASK], "source": "web"}],
+        [{"prompt": f"Is {i} odd?\n", "completion": ("no", "yes")[i], "label": bool(i)} for i in range(2)],
+        [{"conversations": [said("user", "Ask?"), said("assistant", "Reply.")]}],
+        [{"text": "<s>Hi"}],
+    ],
+    ids=["no answer", "label", "from and value", "BOS"],
+)
+def test_trl_trains_on_the_same_rows_with_the_callback_as_without(rows, tmp_path):
+    tokenizer = toys.tokenizer("llama")
+    plain = sft(toys.model(tokenizer), tokenizer, rows, config(tmp_path))
+    assert with_callback(rows, tmp_path, toys.tokenizer("llama")) == [
+        decoded(tokenizer, r) for r in plain.train_dataset
+    ]
+
+
+def test_the_nulls_that_arrow_adds_to_calls_are_refused_with_a_fix_that_works(tmp_path):
     calls = [{"function": {"name": "f", "arguments": {key: 1}}} for key in "ab"]
     rows = [{"messages": [ASK, turn("assistant", "", tool_calls=[call])]} for call in calls]
-    learnt = [learnt for _, learnt in with_callback(rows, tmp_path, assistant_only_loss=True)]
+    with pytest.raises(VocabXError, match='on_mixed_types="use_json"'):
+        with_callback(rows, tmp_path)
+    mended = Dataset.from_list(rows, on_mixed_types="use_json")
+    learnt = [learnt for _, learnt in with_callback(mended, tmp_path, assistant_only_loss=True)]
     assert learnt == [json.dumps(call["function"]) + END for call in calls]
 
 
-def test_a_formatting_func_that_writes_bos_gives_one(tmp_path):
-    ((seen, _),) = with_callback([{"a": "Hi"}], tmp_path, toys.tokenizer("llama"), lambda row: f"<s>{row['a']}")
-    assert seen == f"<s>Hi{END}"
+def test_a_second_bos_is_pointed_out(tmp_path, caplog):
+    with_callback([{"a": "Hi"}], tmp_path, toys.tokenizer("llama"), lambda row: f"<s>{row['a']}")
+    assert "adds a second one" in caplog.text
 
 
 @pytest.mark.parametrize(
     ("wanted", "unwanted", "notice"),
     [
-        (
-            {"prompt": [ASK], "completion": [REPLY], "label": True},
-            {"prompt": [ASK], "completion": [BAD], "label": False},
-            "unwanted",
-        ),
-        (
-            {"prompt": "Ask? ", "completion": "Reply.", "label": "True"},
-            {"prompt": "Ask? ", "completion": "BAD", "label": "False"},
-            "unwanted",
-        ),
         ({"messages": [ASK, REPLY], "kto_tag": True}, {"messages": [ASK, BAD], "kto_tag": False}, "unwanted"),
         ({"messages": [ASK, REPLY]}, {"messages": [turn("user", "BAD")]}, "no answer"),
     ],
 )
-def test_an_example_without_a_wanted_answer_is_left_out_and_counted(wanted, unwanted, notice, tmp_path, caplog):
-    for use in (lambda rows: read(tmp_path, rows), lambda rows: with_callback(rows, tmp_path)):
-        caplog.clear()
-        (kept,) = use([unwanted, wanted])
-        assert "Reply." in str(kept) and "BAD" not in str(kept)
-        assert [message for message in caplog.messages if "1 of 2" in message and notice in message]
-        with pytest.raises(VocabXError, match="no answer to train on"):
-            use([unwanted])
+def test_a_files_example_without_a_wanted_answer_is_left_out_and_counted(wanted, unwanted, notice, tmp_path, caplog):
+    (kept,) = read(tmp_path, [unwanted, wanted])
+    assert "Reply." in str(kept) and "BAD" not in str(kept)
+    assert [message for message in caplog.messages if "1 of 2" in message and notice in message]
+    with pytest.raises(VocabXError, match="no answer to train on"):
+        read(tmp_path, [unwanted])
+
+
+def test_a_label_that_may_name_a_class_drops_no_row(tmp_path):
+    rows = [{"prompt": f"Is {i} odd?\n", "completion": ("no", "yes")[i % 2], "label": bool(i % 2)} for i in range(6)]
+    for skips in (False, True):
+        with pytest.raises(VocabXError, match="kto_tag"):
+            read(tmp_path, rows, skip_bad_rows=skips)
+    assert len(read(tmp_path, rows, columns={"prompt": "prompt", "completion": "completion"})) == len(rows)
 
 
 @pytest.mark.parametrize(
     ("row", "settings", "message"),
     [
-        ({"messages": [ASK, REPLY, ASK, {**BAD, "weight": 0}, ASK, REPLY]}, {}, "weight of 0 lies between"),
-        (SHAPES["weights"][0], {"completion_only_loss": False}, "completion_only_loss"),
-        ({"prompt": "Ask? ", "completion": "Reply.", "label": 0}, {}, "`label` is 0"),
+        ({"messages": [ASK, REPLY, ASK, {**BAD, "weight": 0}, ASK, REPLY]}, {}, "weight of 0"),
+        ({"messages": [ASK, BAD], "kto_tag": False}, {}, "unwanted"),
+        (SHAPES["ShareGPT"][0], {}, "where .* is meant"),
         (
             SHAPES["OpenAI's calls"][0],
             {"tokenizer": toys.tokenizer(template=toys.TEMPLATE.replace("m.tool_calls or ", ""))},
@@ -244,7 +318,7 @@ def test_an_example_without_a_wanted_answer_is_left_out_and_counted(wanted, unwa
         ),
     ],
 )
-def test_the_callback_refuses_what_trl_would_train_on_wrongly(row, settings, message, tmp_path):
+def test_the_callback_says_what_trl_would_train_on_wrongly(row, settings, message, tmp_path):
     with pytest.raises(VocabXError, match=f"Example 1 of the training data: .*{message}"):
         with_callback([row], tmp_path, **settings)
 
@@ -257,13 +331,13 @@ def test_the_callback_names_unused_columns_and_counts_examples_cut_to_no_label(t
 
 
 def test_an_answer_with_a_weight_of_0_is_priced_as_a_prompt():
-    parts = Renderer(toys.tokenizer()).render(SHAPES["weights"][0]).parts
+    parts = Renderer(toys.tokenizer()).render(*toys.parsed([SHAPES["weights"][0]])).parts
     assert [role for role, text in parts if "BAD" in text] == ["user"]
 
 
 def test_a_long_chat_is_cut_after_its_last_answer_and_what_is_lost_is_counted(caplog):
     tokenizer, long = toys.tokenizer(), turn("user", "thanks " * 60)
-    rows = [{"messages": chat} for chat in ([ASK, REPLY, long], [long, REPLY], [ASK])]
+    rows = toys.parsed({"messages": chat} for chat in ([ASK, REPLY, long], [long, REPLY], [ASK]))
     assert [decoded(tokenizer, row)[1] for row in tokenize_examples(rows, tokenizer, 40)] == [f"Reply.{END}"] * 2
     assert "1 of 3 examples have no label" in caplog.text and "1 of 3 examples lose their start" in caplog.text
     with pytest.raises(VocabXError, match="No example has an answer"):
@@ -273,7 +347,11 @@ def test_a_long_chat_is_cut_after_its_last_answer_and_what_is_lost_is_counted(ca
 def test_prompts_alone_are_read_where_they_are_enough(tmp_path):
     rows = read(tmp_path, [{"prompt": "Ask?"}, {"messages": [ASK]}, {"messages": [ASK, REPLY]}], prompts_alone=True)
     prompt = PLAIN.partition("Reply.")[0]
-    assert list(map(Renderer(toys.tokenizer()).prompt, rows)) == [("Ask?", False), (prompt, True), (prompt, True)]
+    assert [Renderer(toys.tokenizer()).question(row)[:2] for row in rows] == [
+        ("Ask?", False),
+        (prompt, True),
+        (prompt, True),
+    ]
 
 
 def test_unused_columns_are_named_once_with_the_flags_that_read_them(vocabx, base_folder, tmp_path, caplog):
@@ -324,7 +402,7 @@ def test_a_chat_that_the_template_cannot_write_is_a_bad_example(tmp_path):
     rows = [{"messages": [ASK, REPLY]}, SHAPES["OpenAI's calls"][0]]
     with pytest.raises(VocabXError, match=r"line 2: .* does not write the tool call"):
         read(tmp_path, rows, renderer=lambda: renderer)
-    assert read(tmp_path, rows, renderer=lambda: renderer, skip_bad_rows=True) == rows[:1]
+    assert read(tmp_path, rows, renderer=lambda: renderer, skip_bad_rows=True) == toys.parsed(rows[:1])
 
 
 def test_empty_prompts_and_empty_files_are_named(tmp_path, caplog):

@@ -5,6 +5,7 @@ from datetime import datetime
 import openpyxl
 import pyarrow
 import pytest
+import toys
 from datasets import Dataset, DatasetDict, Features, Json, List
 from pyarrow import feather
 
@@ -26,7 +27,7 @@ FILES = {
     "bom_crlf.csv": CSV.replace("\n", "\r\n").encode("utf-8-sig"),
     "utf16.csv": CSV.encode("utf-16"),
     "utf16_without_bom.csv": CSV.encode("utf-16-le"),
-    "windows.csv": SEMICOLONS.encode("cp1252"),
+    "windows.csv": SEMICOLONS.encode("utf-8-sig"),
     "titled.csv": ("Export, March\n\n" + CSV.replace("prompt,completion", "Prompt,completion ") + ",\n\n").encode(),
     "tabs.tsv": SEMICOLONS.replace("t;c", "t\tc").replace('";', '"\t').replace(";NA", "\tNA").encode(),
     "a.jsonl": JSONL.replace("}\n", "}\r\n\r\n").encode("utf-8-sig"),
@@ -46,7 +47,7 @@ FILES = {
 
 def read(path, content, **keywords):
     path.write_bytes(content.encode() if isinstance(content, str) else content)
-    return list(Source(str(path), **keywords))
+    return toys.rows_of(Source(str(path), **keywords))
 
 
 @pytest.mark.parametrize("name", FILES)
@@ -60,7 +61,7 @@ def test_folders_globs_and_saved_data_sets(tmp_path):
     (tmp_path / "parts" / "2.json").write_text(json.dumps(ROWS[1:]))
     DatasetDict(train=Dataset.from_list(ROWS)).save_to_disk(tmp_path / "saved")
     for name in ("parts", "parts/*", "saved"):
-        assert list(Source(str(tmp_path / name))) == ROWS
+        assert toys.rows_of(Source(str(tmp_path / name))) == ROWS
 
 
 def test_sharegpt_alpaca_and_named_columns(tmp_path):
@@ -76,7 +77,7 @@ def test_keys_missing_from_a_tool_call_are_not_filled_with_nulls(tmp_path):
     calls = [{"function": {"name": "f", "arguments": {key: "x"}}} for key in "ab"]
     rows = [{"messages": [{"role": "assistant", "content": "", "tool_calls": [call]}]} for call in calls]
     Dataset.from_list(rows).to_parquet(tmp_path / "a.parquet")
-    assert list(Source(str(tmp_path / "a.parquet"))) == rows
+    assert toys.rows_of(Source(str(tmp_path / "a.parquet"))) == rows
 
 
 @pytest.mark.parametrize(
@@ -93,7 +94,7 @@ def test_a_bad_row_is_reported_with_its_line_or_counted(line, message, tmp_path)
     with pytest.raises(VocabXError, match=f"a.jsonl, line 5: .*{message}"):
         read(tmp_path / "a.jsonl", f"{JSONL}\n{line}\n")
     source = Source(str(tmp_path / "a.jsonl"), skip_bad_rows=True)
-    assert (list(source), source.n_skipped) == (ROWS, 1)
+    assert (toys.rows_of(source), source.n_skipped) == (ROWS, 1)
 
 
 @pytest.mark.parametrize(
@@ -102,7 +103,7 @@ def test_a_bad_row_is_reported_with_its_line_or_counted(line, message, tmp_path)
         ("a.csv", "q,a\n1,2\n", "--prompt-column"),
         ("a.csv", "prompt,completion\none, two,three\n", "line 2: It has 3 cells"),
         ("a.csv", 'prompt,completion\n"open,1\nb,2\n', "line 2: Its quoting"),
-        ("a.csv", "text\né\n".encode() + b"\xe9\n", "only some of its lines are UTF-8"),
+        ("a.csv", "text\né\n".encode() + b"\xe9\n", "--encoding"),
         ("a.jsonl.gz", gzip.compress(JSONL.encode())[:-9], "cannot be read"),
         ("a.xls", "", "no known format"),
         ("a.xlsx", "", "not a whole workbook"),
@@ -121,24 +122,36 @@ def test_a_folder_of_splits_gives_only_the_one_asked_for(tmp_path):
     (tmp_path / ".old").mkdir()
     for name in ("train-1", "train-2", "test", ".old/train"):
         (tmp_path / f"{name}.txt").write_text(name)
-    assert list(Source(str(tmp_path))) == [{"text": "train-1"}, {"text": "train-2"}]
-    assert list(Source(str(tmp_path), split="test")) == [{"text": "test"}]
+    assert toys.rows_of(Source(str(tmp_path))) == [{"text": "train-1"}, {"text": "train-2"}]
+    assert toys.rows_of(Source(str(tmp_path), split="test")) == [{"text": "test"}]
     with pytest.raises(VocabXError, match="no 'dev'"):
         Source(str(tmp_path), split="dev")
 
 
 def test_a_hub_id_is_loaded_with_its_config_and_split(monkeypatch):
     monkeypatch.setattr("datasets.load_dataset", lambda name, config, split: [{"text": f"{name} {config} {split}"}])
-    assert list(Source("owner/name", config="pt", split="dev")) == [{"text": "owner/name pt dev"}]
+    assert toys.rows_of(Source("owner/name", config="pt", split="dev")) == [{"text": "owner/name pt dev"}]
 
 
 @pytest.mark.parametrize(
-    ("text", "encoding"), [("Привет как дела,Хорошо", "cp1251"), ("今天天气很好", "gb18030"), ("5€", "cp1252")]
+    ("text", "encoding"), [("Ačiū, labai gražu", "cp1257"), ("שלום עולם", "cp1255"), ("今天天氣很好", "big5")]
 )
 @pytest.mark.parametrize("n_plain_lines", [0, 50_000])
-def test_a_legacy_encoding_is_detected_however_late_it_shows_and_named(text, encoding, n_plain_lines, tmp_path, caplog):
-    assert read(tmp_path / "a.txt", ("plain\n" * n_plain_lines + text).encode(encoding))[-1] == {"text": text}
-    assert "--encoding" in caplog.text
+def test_a_code_page_is_never_guessed_however_late_it_shows(text, encoding, n_plain_lines, tmp_path):
+    content = ("plain\n" * n_plain_lines + text).encode(encoding)
+    with pytest.raises(VocabXError, match="--encoding"):
+        read(tmp_path / "a.txt", content)
+    assert read(tmp_path / "a.txt", content, encoding=encoding)[-1] == {"text": text}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
+def test_unicode_is_read_in_any_of_its_forms(encoding, tmp_path):
+    assert read(tmp_path / "a.jsonl", JSONL.encode(encoding)) == ROWS
+
+
+def test_records_in_a_text_file_are_pointed_out(tmp_path, caplog):
+    assert len(read(tmp_path / "a.txt", JSONL)) == len(ROWS)
+    assert ".jsonl" in caplog.text
 
 
 def test_a_named_encoding_is_obeyed_and_a_wrong_one_is_an_error(tmp_path):
@@ -152,7 +165,7 @@ def test_arrow_files_of_both_kinds_and_json_columns(tmp_path):
     Dataset.from_list(ROWS).save_to_disk(tmp_path / "saved")
     feather.write_feather(pyarrow.Table.from_pylist(ROWS), tmp_path / "a.arrow")
     for name in ("saved/*.arrow", "a.arrow"):
-        assert list(Source(str(tmp_path / name))) == ROWS
+        assert toys.rows_of(Source(str(tmp_path / name))) == ROWS
     call = {"type": "function", "function": {"name": "f", "arguments": {"meant": None}}}
     rows = [
         {"messages": [{"role": "user", "content": "?"}, {"role": "assistant", "content": "", "tool_calls": [call]}]}
@@ -160,13 +173,13 @@ def test_arrow_files_of_both_kinds_and_json_columns(tmp_path):
     typed = Dataset.from_list(rows, Features(messages=List(Json())))
     typed.to_parquet(tmp_path / "a.parquet")
     typed.save_to_disk(tmp_path / "typed")
-    assert list(Source(str(tmp_path / "a.parquet"))) == list(Source(str(tmp_path / "typed"))) == rows
+    assert toys.rows_of(Source(str(tmp_path / "a.parquet"))) == toys.rows_of(Source(str(tmp_path / "typed"))) == rows
 
 
 def test_an_answer_that_is_an_object_is_refused_where_arrow_may_have_changed_it(tmp_path):
     Dataset.from_list([{"prompt": "?", "completion": {key: 1}} for key in "ab"]).to_parquet(tmp_path / "a.parquet")
     with pytest.raises(VocabXError, match="row 1: `completion` holds an object with nulls"):
-        list(Source(str(tmp_path / "a.parquet")))
+        toys.rows_of(Source(str(tmp_path / "a.parquet")))
 
 
 def workbook(path, **sheets):
@@ -193,19 +206,19 @@ def test_a_workbook_gives_its_cells_as_they_show(tmp_path, caplog):
     book = workbook(path, Notes=[["Made in March"]], Train=rows, Test=[["text"], ["no"]])
     book["Train"]["C4"].number_format, book["Train"]["C6"].number_format = "000", "0.0%"
     book.save(path)
-    assert list(Source(str(path))) == [
+    assert toys.rows_of(Source(str(path))) == [
         {"prompt": "2024-01-02", "completion": "007"},
         {"prompt": "0.3", "completion": "25.0%"},
     ]
     assert "['Notes', 'Test']" in caplog.text
-    assert list(Source(str(path), split="test")) == [{"text": "no"}]
+    assert toys.rows_of(Source(str(path), split="test")) == [{"text": "no"}]
 
 
 @pytest.mark.parametrize(("cell", "message"), [("#N/A", "the error #N/A"), ("=A1&B1", "a formula")])
 def test_a_workbooks_cell_without_a_value_is_an_error_where_it_is_read(cell, message, tmp_path):
     workbook(tmp_path / "a.xlsx", Data=[["prompt", "completion", "check"], ["a", "b", cell], [cell, "b"]])
     with pytest.raises(VocabXError, match=f"sheet 'Data', row 3: `prompt` holds {message}"):
-        list(Source(str(tmp_path / "a.xlsx")))
+        toys.rows_of(Source(str(tmp_path / "a.xlsx")))
 
 
 def test_quotes_in_a_tab_separated_file_that_quotes_nothing_are_text(tmp_path):
@@ -229,7 +242,7 @@ def test_each_file_of_a_folder_is_read_or_named(names, left_out, tmp_path, caplo
     for name in (*names, *left_out):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(json.dumps({"text": name}) if name.endswith("jsonl") else name)
-    assert [row["text"] for row in Source(str(tmp_path))] == names
+    assert [example.text for example in Source(str(tmp_path))] == names
     assert all(caplog.text.count(name) == 1 for name in left_out)
     assert bool(caplog.text) == bool(left_out)
 

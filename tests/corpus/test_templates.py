@@ -13,9 +13,10 @@ from transformers import AutoTokenizer
 from transformers.utils import chat_template_utils
 
 from vocabx_hf import VocabXError, VocabXTokenizerTrainer
+from vocabx_hf.corpus.examples.shapes import parse_example
 from vocabx_hf.corpus.rendering.render import Renderer
 from vocabx_hf.tokenizer.manifest import manifest_of
-from vocabx_hf.training.recipes.labels import tokenize_examples
+from vocabx_hf.training.labels import tokenize_examples
 
 SHIPPED = {path.stem: path for path in sorted(Path(trl.__file__).with_name("chat_templates").glob("*.jinja"))}
 TOOLS = [
@@ -51,6 +52,14 @@ ENDINGS = {
 }
 
 
+# The templates that may write no call, or no result.
+WITHOUT_TOOLS = (
+    r"(cohere2?|deepseek_r1_distill(_v2)?|deepseekv3_v3|gemma3?|idefics[23]|lfm2(_v3)?|llama3(_1_v2)?|llava_next"
+    r"|mistral(_v[23])?|olmo3_think(_v[23])?|phi3(_5)?|phi4(_mini(_reasoning)?)?|qwen2(_5_vl|_base)?|smollm2"
+    r"|smolvlm(_v2)?)(_training)?"
+)
+
+
 def chat(*contents):
     return [{"role": ("user", "assistant")[i % 2], "content": content} for i, content in enumerate(contents)]
 
@@ -64,11 +73,11 @@ def with_template(name):
 
 
 def answers(renderer, example):
-    return [text for role, text in renderer.render(example).parts if role == "assistant"]
+    return [text for role, text in renderer.render(parse_example(example)).parts if role == "assistant"]
 
 
 def trained_on(example, tokenizer, max_length=4096):
-    (labels,) = tokenize_examples([example], tokenizer, max_length)["labels"]
+    (labels,) = tokenize_examples([parse_example(example)], tokenizer, max_length)["labels"]
     return tokenizer.decode([label for label in labels if label != -100])
 
 
@@ -102,16 +111,11 @@ def test_the_answers_and_nothing_else_are_found_in_every_template(name, shared_t
     try:
         call, second, third = answers(renderer, {"messages": messages})
     except VocabXError as error:
-        assert re.search("does not write|refuses this chat", str(error))
-        try:
-            text = renderer.apply(messages)
-        except VocabXError:
-            return
-        assert "K7" not in text or "Result 4" not in text
-    else:
-        assert "K7" in call and "find_shelf" in call and call.endswith(tuple(renderer.endings))
-        assert "Reply 2." in second and "Reply 3." in third
-        assert not re.search("Ask|Result|tool_response>.", call + "\n" + second + "\n" + third)
+        assert re.fullmatch(WITHOUT_TOOLS, name) and re.search("does not write|refuses this chat", str(error))
+        return
+    assert "K7" in call and "find_shelf" in call and call.endswith(tuple(renderer.endings))
+    assert "Reply 2." in second and "Reply 3." in third
+    assert not re.search("Ask|Result|tool_response>.", call + "\n" + second + "\n" + third)
 
 
 @pytest.mark.parametrize(
@@ -171,7 +175,7 @@ RESULT = {"role": "tool", "content": "Result 4"}
 )
 def test_what_a_template_drops_is_refused(name, example, message):
     with pytest.raises(VocabXError, match=f"does not write .*{message}"):
-        Renderer(with_template(name)).render(example)
+        Renderer(with_template(name)).render(parse_example(example))
 
 
 def test_reasoning_that_a_template_drops_by_design_is_no_error():
@@ -188,7 +192,7 @@ def test_reasoning_that_a_template_drops_by_design_is_no_error():
 def test_fields_of_messages_that_the_template_does_not_read_are_named():
     renderer = Renderer(with_template("llama3"))
     question, answer = chat("Ask?", "Reply.")
-    renderer.render({"messages": [{**question, "name": "jo"}, {**answer, "reasoning_content": "Hmm", "score": 3}]})
+    answers(renderer, {"messages": [{**question, "name": "jo"}, {**answer, "reasoning_content": "Hmm", "score": 3}]})
     fields, reasoning = renderer.notices()
     assert "'name', 'score'" in fields and "reasoning" in reasoning
 
@@ -227,8 +231,8 @@ def test_what_is_learnt_does_not_depend_on_the_day(name, monkeypatch):
     assert manifests[0] == manifests[1]
     renderer = Renderer(with_template(name))
     assert renderer.prints_date and not Renderer(with_template("llama3_1")).prints_date
-    assert "2032" in renderer.last_question(rows[0])[0]
-    fixed = renderer.render(rows[0]).text
+    assert "2032" in renderer.question(parse_example(rows[0])).prompt
+    fixed = renderer.render(parse_example(rows[0])).text
     on_day(monkeypatch, 2024, 10, 26)
     assert fixed == with_template(name).apply_chat_template(rows[0]["messages"], tokenize=False)
 
@@ -261,7 +265,7 @@ def test_added_tokens_keep_their_flags_and_an_ending_that_strips_is_still_traine
 def test_a_prefill_is_a_prefix_of_what_was_trained_only_if_it_ends_with_a_token():
     rows = toys.tickets()
     tokenizer = VocabXTokenizerTrainer(toys.tokenizer()).train_from_iterator(rows)
-    prompt, answer, _ = Renderer(tokenizer).last_question(rows[0])
+    prompt, _, answer, _ = Renderer(tokenizer).question(parse_example(rows[0]))
     prompt_ids, whole = tokenizer.encode(prompt), tokenizer.encode(prompt + answer)
     assert whole[: len(prompt_ids)] == prompt_ids
     assert tokenizer.encode(prompt + '{"')[len(prompt_ids)] != whole[len(prompt_ids)]

@@ -81,8 +81,8 @@ def test_json_is_compared_as_json_and_thinking_is_left_out(reference, text, righ
 
 
 def scores(prompts, references, texts):
-    metrics = fitting_metrics(prompts, [answer(reference, "?") for reference in references], ())
-    return {name: metric(prompts[0], answer(references[0], texts)) for name, metric in metrics.items()}
+    metrics = fitting_metrics(prompts, list(map(answer, references)), ())
+    return {metric.name: metric(prompts[0], answer(references[0], texts)) for metric in metrics}
 
 
 def test_the_metrics_fit_the_answers():
@@ -111,7 +111,7 @@ def test_a_users_metric_is_a_function_or_an_evaluate_module(tmp_path, monkeypatc
     monkeypatch.chdir(tmp_path)
     (tmp_path / "my_metrics.py").write_text(
         "def one(prediction, reference, prompt): return prompt in prediction\n"
-        "def many(predictions, references): return {'a': len(predictions), 'b': len(references[0])}\n"
+        "def many(guess, reference): return {'a': len(guess), 'b': len(reference)}\n"
     )
     (folder := tmp_path / "lengths").mkdir()
     (folder / "lengths.py").write_text(
@@ -125,7 +125,8 @@ def test_a_users_metric_is_a_function_or_an_evaluate_module(tmp_path, monkeypatc
     )
 
     def score(name):
-        return {key: metric("x", answer("abcd", "<think>y</think>xy")) for key, metric in load_metric(name).items()}
+        metric = load_metric(name)
+        return {metric.name: metric("x", answer("abcd", "<think>y</think>xy"))}
 
     assert [score(name) for name in ("my_metrics:one", "my_metrics:many#b", folder)] == [
         {"one": 1},
@@ -147,9 +148,9 @@ def test_the_command_has_both_models_answer_and_keeps_every_answer(vocabx, base_
     flags = ("--control", base_folder, "--adapted", adapted, "--data", data, "--max-new-tokens", 4)
     code, output, _ = vocabx("evaluate", *flags, "--json")
     result = json.loads(output)
-    assert (code, result["verdict"], result["generated_tokens"]) == (1, "unclear", {"before": 24, "after": 24})
+    assert (code, result["verdict"], result["unfinished"]) == (1, "unclear", {"before": 6, "after": 6})
     assert stored_report(str(adapted)).evaluation == result
-    saved = list(map(json.loads, (adapted / "vocabx_answers.jsonl").read_text().splitlines()))
+    saved = list(map(json.loads, (tmp_path / "adapted-vocabx" / "vocabx_answers.jsonl").read_text().splitlines()))
     assert [line["reference"] for line in saved] == [row["messages"][-1]["content"] for row in ROWS[:6]]
     assert vocabx_hf.evaluate(base_folder, adapted, ROWS[:6], max_new_tokens=4) == result
 
@@ -164,7 +165,7 @@ def test_the_verdict_sets_the_exit_code_heads_the_card_and_guards_the_push(
     n_wrong, verdict, code, vocabx, base_folder, adapted, tmp_path, monkeypatch
 ):
     def answers_of(name, examples, _):
-        references = [example["messages"][-1]["content"] for example in examples]
+        references = [example.texts()[-1] for example in examples]
         n = n_wrong * (name == str(adapted))
         return [answer(text, "<script>|x" if i < n else None) for i, text in enumerate(references)]
 
@@ -173,7 +174,7 @@ def test_the_verdict_sets_the_exit_code_heads_the_card_and_guards_the_push(
     flags = ("--control", base_folder, "--adapted", adapted, "--data", toys.write_examples(tmp_path / "t.jsonl", ROWS))
     assert vocabx("evaluate", *flags)[0] == code
     card = (adapted / "README.md").read_text()
-    assert card.index(f"Verdict: {verdict}") < card.index("fewer answer tokens")
+    assert card.index(f"Verdict: {verdict}") < card.index("No saving is claimed" if n_wrong else "fewer answer tokens")
     assert "Good morning" not in (adapted / "vocabx_report.json").read_text().partition('"evaluation"')[2]
     assert ("--allow-worse." in vocabx("push", adapted, "me/model")[2]) == (verdict == "worse")
     assert "needs a token" in vocabx("push", adapted, "me/model", "--allow-worse")[2]

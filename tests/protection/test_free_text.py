@@ -64,14 +64,10 @@ def trained_on(answers, **options):
     return VocabXTokenizerTrainer(toys.tokenizer(), protect="none", **options).train_from_iterator(rows)
 
 
-def test_safe_leaves_a_choice_of_words_to_the_bases_tokens():
+def test_phrases_that_start_alike_fuse_by_default():
     generator = random.Random(0)
-    phrases = ["of the", "in a", "in the"] * 4
-    answers = [prose(generator, *phrases) for _ in range(120)]
-    safe, distill = trained_on(answers), trained_on(answers, preset="distill")
-    assert split_text(safe, "x of the x")[1] == " of the"
-    assert split_text(safe, "x in a x")[1:3] == [" in", " a"]
-    assert split_text(distill, "x in a x")[1] == " in a"
+    new = trained_on([prose(generator, *["of the", "in a", "in the"] * 4) for _ in range(120)])
+    assert [split_text(new, f"x {phrase} x")[1] for phrase in ("of the", "in a")] == [" of the", " in a"]
 
 
 def test_formulaic_answers_fuse_across_their_choices():

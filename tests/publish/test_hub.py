@@ -24,7 +24,7 @@ from trl import SFTTrainer
 
 from vocabx_hf import VocabXCallback, VocabXError
 from vocabx_hf.publish import hub as publishing
-from vocabx_hf.training import hooks
+from vocabx_hf.training.saving import outputs
 
 TEXT = toys.texts(toys.tickets(1))[0]
 STRANGER = """
@@ -213,8 +213,8 @@ def test_saving_and_pushing_after_training_repeat_nothing_until_the_model_change
         def push_to_hub(self, *arguments, **keywords):
             addresses.append(super().push_to_hub(*arguments, **keywords))
 
-    addresses, exports, export = [], [], hooks.export_model
-    monkeypatch.setattr(hooks, "export_model", lambda *a, **k: exports.append(export(*a, **k)))
+    addresses, exports, export = [], [], outputs.export_model
+    monkeypatch.setattr(outputs, "export_model", lambda *a, **k: exports.append(export(*a, **k)))
     trainer = pushing_trainer(tmp_path / "out", Mine)
     (tmp_path / "out" / ".env").write_text("private")
     trainer.train()

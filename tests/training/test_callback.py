@@ -53,6 +53,13 @@ SHAPES = {
 }
 
 
+@pytest.fixture
+def own_splits(monkeypatch):
+    """Batches still pass through the resplitting, which changes none."""
+    monkeypatch.setattr("vocabx_hf.training.splits.batches.STRIPPED_BATCHES", 0)
+    monkeypatch.setattr("vocabx_hf.training.splits.sequences.CUT_EXAMPLES", 0)
+
+
 def pair(**changes):
     tokenizer = toys.tokenizer()
     return toys.model(tokenizer, **changes), tokenizer
@@ -76,7 +83,7 @@ def assert_same_training(ours, theirs):
 
 
 @pytest.mark.parametrize("shape", SHAPES)
-def test_ids_labels_and_losses_equal_those_of_a_manual_swap(shape, tmp_path):
+def test_ids_labels_and_losses_equal_those_of_a_manual_swap(shape, tmp_path, own_splits):
     rows, seen, settings, keywords = SHAPES[shape]
     ours = with_callback(*pair(), rows, config(tmp_path / "a", **settings), **keywords)
     by_hand = swapped_by_hand(*pair(), seen, OTHER if "eval_dataset" in keywords else None)
@@ -87,7 +94,7 @@ def test_ids_labels_and_losses_equal_those_of_a_manual_swap(shape, tmp_path):
 
 
 @pytest.mark.parametrize("source", ["file", "tokenizer"])
-def test_chat_template_path_is_applied_before_the_vocabulary_is_learnt(source, tmp_path):
+def test_chat_template_path_is_applied_before_the_vocabulary_is_learnt(source, tmp_path, own_splits):
     template = toys.TEMPLATE.replace("<|im_start|>", "<|turn|>")
     model, base = pair()
     if source == "file":
@@ -201,8 +208,8 @@ def test_evaluation_rows_give_the_report_the_quality_of_the_saved_model(lora, tm
         report.quality,
         (kind.from_pretrained(tmp_path) for kind in (AutoModelForCausalLM, AutoTokenizer)),
     )
-    measure_quality(*reloaded, held_out[:3], report)
-    assert stored["bits_per_byte"] == pytest.approx(report.quality["bits_per_byte"], abs=1e-3)
+    quality, _ = measure_quality(*reloaded, toys.parsed(held_out[:3]), report)
+    assert stored["bits_per_byte"] == pytest.approx(quality["bits_per_byte"], abs=1e-3)
     assert (stored["data"], stored["control"]) == ("3 evaluation examples", None)
     assert "failed to stop" in caplog.text
     assert "failed to stop" in (tmp_path / "README.md").read_text()

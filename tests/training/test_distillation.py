@@ -44,7 +44,7 @@ def test_tokens_are_matched_where_both_models_have_read_the_same_text(style):
     aligner = Aligner(new.backend_tokenizer, base.backend_tokenizer)
     text = base.apply_chat_template(toys.tickets(1, seed=5)[0]["messages"], tokenize=False) + " ".join(toys.AWKWARD)
     ids = new.encode(text, add_special_tokens=False)
-    aligned = aligner.align(ids, [i > 0 for i in range(len(ids))])
+    aligned = aligner.align(ids, [-100, *ids[1:]])
     assert aligned.ids == base.encode(text, add_special_tokens=False)
     assert len(aligned.matches) > 0.6 * len(ids)
     for at, index in aligned.matches:
@@ -155,7 +155,7 @@ def test_a_stopped_run_generates_nothing_again_and_a_failed_search_keeps_its_bes
     with monkeypatch.context() as patch:
         patch.setattr(search, "adapt_model", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
         assert distill(*flags)[0] == 130
-    stored = tmp_path / "out" / "vocabx_distill" / "teacher_answers.jsonl"
+    stored = tmp_path / "out-vocabx" / "teacher_answers.jsonl"
     assert len(stored.read_text().splitlines()) == 90 * 2 + 10
     stored.write_text(stored.read_text() + '{"key": "cut sh')
     monkeypatch.delattr(answers, "complete")

@@ -119,7 +119,7 @@ def test_a_family_goes_from_the_callback_to_a_folder_that_stock_loaders_read(cas
     assert len(answer.ids) <= 10
     for text in TEXTS:
         assert loaded.decode(loaded.encode(text, add_special_tokens=False)) == text
-    texts = [*TEXTS, Renderer(loaded).render(rows[0]).text]
+    texts = [*TEXTS, Renderer(loaded).render(*toys.parsed([rows[0]])).text]
     assert tokenizer(texts).data == loaded(texts).data
     if "VOCABX_OLDEST" not in os.environ:
         pytest.skip("All passed but loading in transformers 4.57: `make .venv/oldest`, and set VOCABX_OLDEST to it")

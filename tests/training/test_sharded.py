@@ -53,13 +53,13 @@ def test_a_sharded_run_matches_an_unsharded_one_and_exports_whole_weights(kind, 
 
 WAITER = """
 import datetime, time, pytest, torch.distributed as dist
-from vocabx_hf.training.distributed.processes import from_first
+from vocabx_hf.training.distributed.processes import run_on_main
 dist.init_process_group("gloo")
-from_first(int)
+run_on_main(int)
 dist.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=0.2))
-assert from_first(lambda: time.sleep(1) or "done") == "done"
+assert run_on_main(lambda: time.sleep(1) or "done") == "done"
 with pytest.raises((ZeroDivisionError, ValueError), match="division by zero"):
-    from_first(lambda: 1 / 0)
+    run_on_main(lambda: 1 / 0)
 """
 
 

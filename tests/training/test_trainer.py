@@ -100,7 +100,7 @@ def test_fields_are_told_apart():
     tools = [{"name": "find"}]
 
     def fields(row):
-        parts = Renderer(toys.tokenizer()).render(row).parts
+        parts = Renderer(toys.tokenizer()).render(*toys.parsed([row])).parts
         return {name: "".join(text for field, text in parts if field == name) for name, _ in parts}
 
     whole = fields({"messages": messages, "tools": tools})
@@ -273,7 +273,7 @@ def test_a_huge_row_is_measured_in_parts(monkeypatch):
 
 def test_each_answer_of_a_long_chat_is_found():
     turns = [{"role": role, "content": f"{role} {i}"} for i in range(60) for role in ("user", "assistant")]
-    parts = Renderer(toys.tokenizer()).render({"messages": turns}).parts
+    parts = Renderer(toys.tokenizer()).render(*toys.parsed([{"messages": turns}])).parts
     assert [text for field, text in parts if field == "assistant"] == [f"assistant {i}<|im_end|>" for i in range(60)]
 
 

@@ -120,7 +120,7 @@ def test_a_loss_is_called_a_loss_and_a_small_saving_is_explained():
 
     assert "This is a loss: answers take" in (lost := warnings(toys.prose(), vocab_size=512))
     assert "pruned. Raise vocab_size" in lost and "saves" not in lost
-    assert "must occur in 25 examples, and there are 20" in warnings(toys.prose()[:20])
+    assert "must occur in 10 examples, and there are 20" in warnings(toys.prose()[:20])
 
 
 def test_the_saving_has_an_interval_that_holds_the_saving_on_much_more_data():
@@ -133,26 +133,24 @@ def test_the_saving_has_an_interval_that_holds_the_saving_on_much_more_data():
     assert f"{low:.1%} to {high:.1%}" in str(small.report)
 
 
-def test_analyze_names_the_route_and_estimates_what_distilling_would_add(vocabx, base_folder, tmp_path):
+def test_analyze_leads_with_the_saving_what_is_left_and_one_step(vocabx, base_folder, tmp_path):
     generator, words = random.Random(0), sorted(set(re.findall(r" [a-z]{4,}", " ".join(toys.prose()))))
-    phrases = ["".join(generator.sample(words, 4)) for _ in range(60)]
-    for name, write in (
-        (
-            "distill",
-            lambda: "So" + "".join(phrase + generator.choice(words) for phrase in generator.sample(phrases, 3)),
-        ),
-        ("callback", lambda: json.dumps({"the_queue": generator.choice("ab"), "is_urgent": generator.random() < 0.5})),
+    for largest, step, write in (
+        ("prose", "add examples", lambda i: f"So it is that{''.join(generator.sample(words, 9))}."),
+        ("copied values", "copy less", lambda i: json.dumps({"the_order": f"{i * 7919}-{i * 104729}"})),
     ):
-        data = toys.write_examples(tmp_path / "d.jsonl", [toys.chat(str(i), write()) for i in range(300)])
-        report = json.loads(vocabx("analyze", "--model", base_folder, "--data", data, "--json")[1])
-        added = report["route"]["saving_with_distill"] - saving(report["tokens"]["fields"]["assistant"])
-        assert (report["route"]["name"], added > 0.3) == (name, name == "distill")
+        rows = [toys.chat(f"Order {i * 7919}-{i * 104729}", write(i)) for i in range(300)]
+        data = toys.write_examples(tmp_path / "d.jsonl", rows)
+        first, second, third = vocabx("analyze", "--model", base_folder, "--data", data)[1].splitlines()[:3]
+        assert re.match(r"The answers take \d+% fewer tokens", first)
+        assert re.match(rf"The tokens that are left are \d+% {largest}", second)
+        assert step in third
 
 
-def test_no_number_that_the_model_works_out_is_fused_for_a_teacher():
+def test_no_number_that_the_model_works_out_is_fused():
     generator = random.Random(0)
     pairs = [(f"Sum {i}", f"So row{i % 2} of part {i} comes to {generator.randint(1, 40)} in all") for i in range(600)]
-    new, _ = learn(pairs, "llama", preset="distill", protect="none")
+    new, _ = learn(pairs, "llama", protect="none")
     tokens = split_text(new, "So row1 of part 5 comes to 17 in all")
     assert all(token.isdigit() for token in tokens if "7" in token or "5" in token)
     assert any("row1 of" in token for token in tokens)

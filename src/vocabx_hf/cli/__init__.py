@@ -4,6 +4,7 @@ import atexit
 import gc
 import io
 import os
+import re
 import sys
 import warnings
 from pathlib import Path
@@ -17,6 +18,7 @@ from vocabx_hf.cli import (
     analyze,
     bench,
     build,
+    calibrate,
     compare,
     demo,
     distill,
@@ -27,7 +29,7 @@ from vocabx_hf.cli import (
     sft,
     verify,
 )
-from vocabx_hf.errors import VocabXError
+from vocabx_hf.errors import VocabXError, first_line
 from vocabx_hf.progress import stage
 
 app = typer.Typer(
@@ -58,6 +60,7 @@ for command in (
     build.build,
     adapt.adapt,
     distill.distill,
+    calibrate.calibrate,
     evaluate.evaluate,
     compare.compare,
     bench.bench,
@@ -91,6 +94,20 @@ def main() -> None:
     except (VocabXError, OSError) as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(2)
-    except MemoryError:
-        print("Error: Memory ran out. Split the longest examples, or use a part of the data.", file=sys.stderr)
+    except Exception as error:
+        advice = _advice_on(error)
+        if not advice:
+            raise
+        print(f"Error: {advice}", file=sys.stderr)
         sys.exit(2)
+
+
+def _advice_on(error: Exception) -> str | None:
+    """For a machine that has run short. Torch and the Rust libraries each raise kinds of their own."""
+    if isinstance(error, MemoryError):
+        return "Memory ran out. Split the longest examples, or use a part of the data."
+    if type(error).__name__ == "OutOfMemoryError":
+        return "The GPU's memory ran out. Lower --batch-size or --max-length, or train with --lora-rank 16."
+    if re.search(r"No space left|File too large|quota exceeded", str(error)):
+        return f"The disk is full ({first_line(error)}). Free some room, and run the same command again."
+    return None

@@ -1,6 +1,6 @@
 import sys
 from contextlib import redirect_stdout
-from pathlib import Path
+from functools import partial
 from typing import Annotated
 
 import typer
@@ -8,8 +8,9 @@ import typer
 from vocabx_hf.cli import flags
 from vocabx_hf.cli.printing import print_result
 from vocabx_hf.errors import VocabXError, needs_train_extra
-from vocabx_hf.folders import check_not_base, check_writable, control_folder, staged
-from vocabx_hf.options import DEFAULT_MARGIN, FinetuneConfig, VocabXConfig
+from vocabx_hf.folders import control_folder
+from vocabx_hf.folders.guards import check_not_base, check_writable, set_beside, staged
+from vocabx_hf.options import DEFAULT_MARGIN, FinetuneConfig
 from vocabx_hf.registry import CONTROL
 
 
@@ -49,44 +50,37 @@ def adapt(
         check_writable(control_folder(output), overwrite)
     lora_rank = lora_rank or (16 if load_in_4bit else 0)
     recipe = FinetuneConfig(epochs, learning_rate, batch_size, max_length, lora_rank, request.config.seed)
-    with redirect_stdout(sys.stderr):
-        with staged(output, overwrite, trains=epochs > 0 or _is_untrained(output)) as folder:
-            examples, held_out = list(request.data), request.eval_data and list(request.eval_data)
-            with needs_train_extra("`vocabx adapt`"):
-                from vocabx_hf.measure.evaluation import check_margin, compare, split_for_verdict
-                from vocabx_hf.measure.own_metric import load_metric
-                from vocabx_hf.training.recipes.adapt import adapt_model
+    with redirect_stdout(sys.stderr), staged(output, overwrite) as draft:
+        examples, given = list(request.data), request.eval_data and list(request.eval_data)
+        with needs_train_extra("`vocabx adapt`"):
+            from vocabx_hf.corpus.seen import SeenPrompts
+            from vocabx_hf.measure.evaluation import Judging
+            from vocabx_hf.measure.generation import Cap
+            from vocabx_hf.measure.held_out import HeldOut, split_by_prompt
+            from vocabx_hf.training.recipes.adapt import Job, adapt_model
+            from vocabx_hf.training.recipes.with_control import judge_against_control, would_displace_better
 
-            if control:
-                check_margin(margin)
-                metrics = load_metric(metric) if metric else None
-                examples, held_out = split_for_verdict(examples, held_out, recipe.seed)
-            report, answers = adapt_model(
-                request.model,
-                lambda: request.learn(examples, held_out),
-                examples,
-                held_out,
-                recipe,
-                folder,
-                load_in_4bit,
-            )
+        judging = Judging.of(metric, margin, quote_examples)
+        if control and not given:
+            examples, given = split_by_prompt(examples, recipe.seed)
+        job = Job(request.model, examples, recipe, load_in_4bit)
+        learn = partial(request.learn, examples, given)
+        seen = SeenPrompts.load(request.model) | SeenPrompts.of(examples if given else (), request.renderer())
         if control:
-            with staged(control_folder(output), overwrite) as folder:
-                _, theirs = adapt_model(
-                    request.model,
-                    lambda: request.learn(examples, held_out, VocabXConfig(method=CONTROL)),
-                    examples, held_out, recipe, folder, load_in_4bit,
-                )  # fmt: skip
-            report.evaluation = compare(str(output), held_out, theirs, answers, metrics, margin, quote_examples)
-    print(f"The {'' if epochs else 'untrained '}model and its report are in {output}", file=sys.stderr)
+            held_out = HeldOut.of(given, seen, request.renderer())
+            cap = Cap.of(request.base.tokenizer, held_out.turns)
+            report, answers = adapt_model(job, learn, draft, held_out.turns, cap)
+            report.evaluation = judge_against_control(
+                job, learn, draft, answers, held_out, cap, judging, output, overwrite
+            )
+        else:
+            unseen = [example for example in given or () if not seen.has_prompt(example)]
+            report, _ = adapt_model(job, learn, draft, unseen)
+        place = set_beside(draft, output, "worse") if would_displace_better(report, output) else output
+
+    print(f"The {'' if epochs else 'untrained '}model and its report are in {place}", file=sys.stderr)
     if control:
         print(f"The control is in {control_folder(output)}", file=sys.stderr)
     print_result(report, as_json)
-    if report.evaluation and report.evaluation["verdict"] == "worse":
+    if report.is_worse:
         raise typer.Exit(1)
-
-
-def _is_untrained(folder: Path) -> bool:
-    from vocabx_hf.publish.card import folder_kind
-
-    return folder_kind(folder) == "untrained"

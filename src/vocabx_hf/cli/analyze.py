@@ -8,26 +8,18 @@ from vocabx_hf.report import Report
 
 @takes_build_request
 def analyze(request: BuildRequest, as_json: AsJson = False) -> None:
-    """Show what would be saved and protected, and by which route. For an adapted model, show how it fits the data."""
-    report = _drift(request) or (request.learn()[1].report if request.config.vocabulary else _with_route(request))
-    if not as_json:
-        print_tables(report)
-    if report.route and not as_json:
-        print(f"Route: {report.route['advice']}")
-    print_result(report, as_json)
-
-
-def _with_route(request: BuildRequest) -> Report:
-    from vocabx_hf.corpus.split import make_corpus
+    """Show what would be saved and protected. For an adapted model, show how it fits the data."""
     from vocabx_hf.vocabulary.route import advise
-    from vocabx_hf.vocabulary.trainer import learn_from_corpus
 
-    learner, renderer = request.learner(), request.renderer()
-    corpus = make_corpus(request.data, request.eval_data, renderer, request.config.seed)
-    report = learn_from_corpus(learner, corpus, renderer, request.example).report
-    request.note_skipped(report)
-    report.route = advise(report, learner, corpus, renderer)
-    return report
+    report = _drift(request)
+    if report is None:
+        report = request.learn().report
+        report.route = advise(report, request.config.rules.min_examples)
+    if not as_json:
+        if report.route:
+            print(report.route["advice"], end="\n\n")
+        print_tables(report)
+    print_result(report, as_json)
 
 
 def _drift(request: BuildRequest) -> Report | None:

@@ -12,6 +12,7 @@ import typer
 from vocabx_hf.cli.flags import AsJson, Encoding
 from vocabx_hf.cli.printing import print_table
 from vocabx_hf.errors import VocabXError
+from vocabx_hf.folders.guards import claimed
 from vocabx_hf.measure.backends import Engine, Workload
 from vocabx_hf.measure.money import Tariff
 from vocabx_hf.report import Report, sections
@@ -22,9 +23,7 @@ Address = Annotated[str | None, typer.Option(help="An OpenAI-compatible server. 
 def bench(
     base: Annotated[
         str,
-        typer.Option(
-            "--control", "--base", help="The control fine-tune: a folder, a Hub id, or its name on the server."
-        ),
+        typer.Option("--control", help="The control fine-tune: a folder, a Hub id, or its name on the server."),
     ],
     adapted: Annotated[Path, typer.Option(help="The adapted folder. The results go into its report.")],
     data: Annotated[str, typer.Option(help="Examples with answers, that neither model trained on.")],
@@ -44,7 +43,7 @@ def bench(
     prefix_caching: Annotated[bool, typer.Option(help="For the vllm back end.")] = True,
     url: Address = None,
     base_url: Annotated[
-        str | None, typer.Option("--control-url", "--base-url", help="The control's server, if it is another.")
+        str | None, typer.Option("--control-url", help="The control's server, if it is another.")
     ] = None,
     served_name: Annotated[str | None, typer.Option(help="The adapted model's name on the server.")] = None,
     timeout: Annotated[float, typer.Option(min=0.01, help="Seconds to wait for a server's answer.")] = 300,
@@ -59,7 +58,7 @@ def bench(
     from vocabx_hf.measure.backends.worker import Worker
     from vocabx_hf.measure.bench import Bench, make_cases
     from vocabx_hf.publish.repair import current_report
-    from vocabx_hf.tokenizer.loading import load_tokenizer
+    from vocabx_hf.tokenizer.loading import context_of, load_tokenizer
 
     sizes = batch_size or [1]
     engine = replace(_engine(backend, url or base_url, speculate, prefix_caching, max(sizes)), label=label)
@@ -74,6 +73,7 @@ def bench(
     special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
     results = []
     with ExitStack() as stack:
+        stack.enter_context(claimed(adapted))
         backends: dict[str, Any] = {}
         for role, name, address, flag in (
             ("control", base, base_url or url, "--control"),
@@ -85,7 +85,7 @@ def bench(
         for size in sizes:
             run = Bench(backends, cases, size, requests, repeats, special if engine.backend == "server" else ())
             try:
-                run.run(fit_prices=not speculate)
+                run.run(fit_prices=not speculate, context=context_of(str(adapted)))
             finally:
                 if run.turns:
                     results.append(run.summary(report, engine, tariff))
@@ -118,12 +118,12 @@ def _tariff(price: float | None, requests_per_day: int | None, hours: float | No
 
 
 def _store(report: Report | None, result: sections.Serving, folder: Path) -> None:
-    from vocabx_hf.publish.rendering import write_report
+    from vocabx_hf.publish.rendering import update_report
     from vocabx_hf.publish.serving_tables import miscount_warning
 
     if report:
         report.add_serving(result)
-        write_report(report, folder)
+        update_report(report, folder)
     if warning := miscount_warning(result):
         print(f"Warning: {warning}", file=sys.stderr)
     if report and not result["finished"]:

@@ -8,7 +8,7 @@ import typer
 from vocabx_hf.cli.flags import AsJson, BuildRequest, takes_build_request
 from vocabx_hf.cli.printing import print_table
 from vocabx_hf.errors import VocabXError
-from vocabx_hf.folders import atomic_write
+from vocabx_hf.folders.writing import atomic_write
 
 Plot = Annotated[Path, typer.Option("--plot", help="The SVG file to draw the plot in.")]
 _MARK = "Drawn by vocabx compare"

@@ -9,9 +9,9 @@ import typer
 from vocabx_hf.cli.flags import AsJson, Output, Overwrite
 from vocabx_hf.cli.printing import print_result, print_tokens
 from vocabx_hf.errors import needs_train_extra
-from vocabx_hf.folders import check_not_base, control_folder, staged
+from vocabx_hf.folders import control_folder
+from vocabx_hf.folders.guards import check_not_base, check_writable, staged
 from vocabx_hf.options import FinetuneConfig, VocabXConfig
-from vocabx_hf.registry import CONTROL
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # The control's answers are longer, so it takes up to 1.7 times as long again.
@@ -32,37 +32,43 @@ def demo(
     check_not_base(output, model)
     check_not_base(control_folder(output), model)
     start = time.monotonic()
-    with staged(output, overwrite) as folder, redirect_stdout(sys.stderr):
+    if control is not False:
+        check_writable(control_folder(output), overwrite)
+    with staged(output, overwrite) as draft, redirect_stdout(sys.stderr):
         with needs_train_extra("`vocabx demo`"):
-            from vocabx_hf.training.recipes.adapt import adapt_model
+            from vocabx_hf.training.recipes.adapt import Job, adapt_model
         from vocabx_hf.cli.demo_data import signature_examples
+        from vocabx_hf.corpus.examples.shapes import parse_example
+        from vocabx_hf.measure.evaluation import Judging
+        from vocabx_hf.measure.generation import Cap
+        from vocabx_hf.measure.held_out import HeldOut
         from vocabx_hf.tokenizer.checks import split_text
         from vocabx_hf.tokenizer.loading import load_tokenizer
+        from vocabx_hf.tokenizer.vocabulary import Vocabulary
+        from vocabx_hf.training.recipes.with_control import judge_against_control
         from vocabx_hf.vocabulary.learner import BaseModel, Learner
         from vocabx_hf.vocabulary.trainer import learn_vocabulary
 
         n_held_out = max(rows // 8, 2)
-        found = signature_examples()
+        found = list(map(parse_example, signature_examples()))
         held_out, training = found[:n_held_out], found[n_held_out:][:rows]
         print(f"Fine-tuning {model} on {len(training)} signatures from the standard library.")
         base = load_tokenizer(model)
-        vocabulary = learn_vocabulary(Learner(BaseModel.load(base), VocabXConfig()), training, held_out)
+
+        def learn(config: VocabXConfig) -> Vocabulary:
+            return learn_vocabulary(Learner(BaseModel.load(base), config), training, held_out)
+
+        vocabulary, job, cap = learn(VocabXConfig()), Job(model, training, FinetuneConfig()), Cap.of(base, held_out)
         new = vocabulary.tokenizer
-        report, answers = adapt_model(model, lambda: (base, vocabulary), training, held_out, FinetuneConfig(), folder)
-
-    if control or (control is None and time.monotonic() - start < _SECONDS_THAT_LEAVE_TIME):
-        with redirect_stdout(sys.stderr):
-            from vocabx_hf.measure.evaluation import compare
-
-            print("Fine-tuning a control, with the base's vocabulary. --no-control leaves this out.")
-            with staged(control_folder(output), overwrite) as folder:
-                kept = learn_vocabulary(Learner(BaseModel.load(base), VocabXConfig(method=CONTROL)), training, held_out)
-                _, theirs = adapt_model(model, lambda: (base, kept), training, held_out, FinetuneConfig(), folder)
-            report.evaluation = compare(str(output), held_out, theirs, answers)
-
+        report, answers = adapt_model(job, lambda: vocabulary, draft, held_out, cap)
+        if control or (control is None and time.monotonic() - start < _SECONDS_THAT_LEAVE_TIME):
+            judged = HeldOut(held_out, range(len(held_out)))
+            report.evaluation = judge_against_control(
+                job, learn, draft, answers, judged, cap, Judging(), output, overwrite
+            )
     if not as_json and report.quality:
         answer, quality = answers[0], report.quality
-        print(f"\nA held-out request:\n{held_out[0]['messages'][-2]['content']}\n")
+        print(f"\nA held-out request:\n{held_out[0].texts()[-2]}\n")
         print_tokens("The model's answer in the base vocabulary", split_text(base, answer.text))
         print_tokens("As the model wrote it", [new.decode([i]) for i in answer.ids[: len(answer.ids) - answer.stopped]])
         n_before = sum(len(base.tokenize(answer.text)) + 1 for answer in answers) / len(answers)
@@ -74,3 +80,5 @@ def demo(
         )
     print_result(report, as_json)
     print(f"The model and its report are in {output}", file=sys.stderr)
+    if report.is_worse:
+        raise typer.Exit(1)

@@ -19,10 +19,12 @@ def evaluate(
     data: Annotated[str, typer.Option(help="Examples with answers, that neither model trained on.")],
     metric: MetricName = None,
     margin: Margin = DEFAULT_MARGIN,
-    max_new_tokens: Annotated[int | None, typer.Option(min=1, help="Default: twice the longest reference.")] = None,
+    max_new_tokens: Annotated[
+        int | None, typer.Option(min=1, help="In the control's tokens. Default: twice the longest reference.")
+    ] = None,
     quote_examples: QuoteExamples = False,
     answers: Annotated[
-        Path | None, typer.Option(help="Where to save the answers, if not in the adapted folder.")
+        Path | None, typer.Option(help="Where to save the answers. Default: beside the adapted folder.")
     ] = None,
     prompt_column: Annotated[str | None, typer.Option(help="The column that holds prompts.")] = None,
     completion_column: Annotated[str | None, typer.Option(help="The column that holds answers.")] = None,

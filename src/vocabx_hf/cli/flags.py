@@ -5,6 +5,7 @@ import inspect
 import json
 from collections.abc import Callable
 from dataclasses import dataclass, fields
+from itertools import islice
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -15,12 +16,12 @@ from vocabx_hf.options import VocabXConfig
 from vocabx_hf.prices import Prices
 
 Output = Annotated[Path, typer.Option("--output", "-o", help="The folder to write.")]
-Overwrite = Annotated[bool, typer.Option("--overwrite", help="Write into a folder that vocabx did not make.")]
-_ENCODING_HELP = "The encoding of text files, such as cp1251. Default: detected."
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace a trained model, or write among other files.")]
+_ENCODING_HELP = "The encoding of text files, such as cp1251. Default: Unicode."
 Encoding = Annotated[str | None, typer.Option(help=_ENCODING_HELP)]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else, on standard output.")]
 Epochs = Annotated[float, typer.Option(min=0, help="Passes over the data.")]
-LearningRate = Annotated[float | None, typer.Option(min=0, help="Default: by the model's size.")]
+LearningRate = Annotated[float | None, typer.Option(help="Default: by the model's size.")]
 BatchSize = Annotated[int, typer.Option(min=1)]
 MaxLength = Annotated[int, typer.Option(min=2, help="The most tokens in one example.")]
 LoraRank = Annotated[int, typer.Option(min=0, help="0 trains every weight.")]
@@ -35,7 +36,7 @@ QuoteExamples = Annotated[
 
 _OPTION_TYPES: dict[str, Any] = {
     **dict.fromkeys(("max_subwords", "max_macros", "min_examples", "min_exposure", "seed"), int),
-    "exclude": list[str],
+    **dict.fromkeys(("exclude", "disabled_rules"), list[str]),
 }
 _REQUIRED = inspect.Parameter.empty
 _FLAGS: list[tuple[str, Any, Any, str]] = [
@@ -77,30 +78,34 @@ class BuildRequest:
     def learner(self, config: VocabXConfig | None = None) -> Any:
         from vocabx_hf.vocabulary.learner import Learner
 
-        return Learner(self._base, config or self.config)
+        return Learner(self.base, config or self.config)
 
     def renderer(self) -> Any:
         from vocabx_hf.corpus.rendering.render import Renderer
 
-        return Renderer(self._base.tokenizer)
+        return Renderer(self.base.tokenizer)
 
     @functools.cached_property
-    def _base(self) -> Any:
+    def base(self) -> Any:
         from vocabx_hf.vocabulary.learner import BaseModel
 
         return BaseModel.load(self.model, self.chat_template)
 
-    def learn(
-        self, examples: Any = None, eval_examples: Any = None, config: VocabXConfig | None = None
-    ) -> tuple[Any, Any]:
-        """(base tokenizer, `Vocabulary`). The arguments stand in for the sources and the options."""
+    def learn(self, examples: Any = None, eval_examples: Any = None, config: VocabXConfig | None = None) -> Any:
+        """A `Vocabulary`. The arguments stand in for the sources and the options."""
+        from vocabx_hf.corpus.rendering.image_tokens import image_tokens_per_example
+        from vocabx_hf.tokenizer.loading import load_processor, reads_images
         from vocabx_hf.vocabulary.trainer import learn_vocabulary
 
         learner = self.learner(config)
         examples = self.data if examples is None else examples
-        vocabulary = learn_vocabulary(learner, examples, eval_examples or self.eval_data, self.example)
+        n_image_tokens = 0.0
+        if reads_images(self.model) and any(example.pictures for example in islice(examples, 100)):
+            n_image_tokens = image_tokens_per_example(load_processor(self.model), examples)
+        eval_examples = eval_examples or self.eval_data
+        vocabulary = learn_vocabulary(learner, examples, eval_examples, self.example, n_image_tokens=n_image_tokens)
         self.note_skipped(vocabulary.report)
-        return learner.model.tokenizer, vocabulary
+        return vocabulary
 
     def note_skipped(self, report: Any) -> None:
         if self.n_skipped:

@@ -20,5 +20,5 @@ def push(
     """Verify a folder, then publish its model, tokenizer and report in one commit."""
     from vocabx_hf.publish.hub import push_folder
 
-    address = push_folder(folder, repo_id, private=not public, revision=revision, allow_worse=allow_worse)
+    address = push_folder(folder, repo_id, private=not public, revision=revision, allow_worse=allow_worse).commit_url
     print(json.dumps({"commit": address}) if as_json else f"Pushed {address}")

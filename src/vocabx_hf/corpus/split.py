@@ -11,7 +11,8 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from vocabx_hf.corpus.examples.shapes import standardise
+from vocabx_hf.corpus.examples.example import Example
+from vocabx_hf.corpus.examples.shapes import parse_example
 from vocabx_hf.corpus.reading.tally import NO_ANSWERS_ADVICE
 from vocabx_hf.corpus.rendering.document import Document
 from vocabx_hf.corpus.rendering.render import Renderer
@@ -110,21 +111,24 @@ class _Reading:
         for example in examples:
             self.n_examples += 1
             try:
-                document = renderer.render(standard := standardise(example))
+                parsed = parse_example(example)
+                document = renderer.render(parsed)
             except VocabXError as error:
                 raise VocabXError(f"Example {self.n_examples} of the {name} data: {error}") from error
             text = document.text
-            self._digests += hashlib.blake2b(f"{seed} {text}".encode(), digest_size=8).digest()
+            self._digests += hashlib.blake2b(
+                " ".join((str(seed), text, *document.image_digests)).encode(), digest_size=8
+            ).digest()
             self._has_text = self._has_text or bool(text.strip())
             self.has_answers = self.has_answers or document.is_plain or bool(document.answers())
-            self.n_spelling_special += renderer.spells_special_token(standard)
+            self.n_spelling_special += renderer.spells_special_token(parsed)
             yield document
 
 
 def _unbatched(examples: Iterable[Any]) -> Iterator[Any]:
     """As in `tokenizers`, an item may be a batch. A list of messages is one chat."""
     for item in examples:
-        if isinstance(item, (str, bytes, Mapping)) or not isinstance(item, Iterable):
+        if isinstance(item, (str, bytes, Mapping, Example)) or not isinstance(item, Iterable):
             yield item
         elif (batch := list(item)) and isinstance(batch[0], Mapping) and "role" in batch[0]:
             yield {"messages": batch}

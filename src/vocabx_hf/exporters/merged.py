@@ -8,19 +8,23 @@ from typing import Any
 
 from peft import PeftModel
 
+from vocabx_hf.corpus.seen import SeenPrompts
 from vocabx_hf.errors import VocabXError
 from vocabx_hf.exporters import ExportRequest
-from vocabx_hf.folders import check_not_base, staged
+from vocabx_hf.folders import UNTRAINED_KEY
+from vocabx_hf.folders.guards import check_not_base, staged
 from vocabx_hf.model.loading import load_model
 from vocabx_hf.model.merging import check_mergeable
-from vocabx_hf.model.remap import UNTRAINED_KEY, resize_and_remap_embeddings, swap_metadata
+from vocabx_hf.model.remap import swap_metadata
 from vocabx_hf.model.seal import accept_seal
 from vocabx_hf.publish.verify import assert_valid
 from vocabx_hf.tokenizer.adapted import replace_in_place
 from vocabx_hf.tokenizer.loading import load_tokenizer, reading, repo_config, stored_report
+from vocabx_hf.tokenizer.manifest import ANY_SPLIT_KEY
 from vocabx_hf.tokenizer.vocabulary import Vocabulary
 from vocabx_hf.training.saving.adapters import loading_of
 from vocabx_hf.training.saving.export import export_model
+from vocabx_hf.training.swap import install_vocabulary
 
 
 def export(request: ExportRequest) -> None:
@@ -54,11 +58,13 @@ def _merge(model: Any, tokenizer: Any, folder: str, draft: Path) -> None:
         accept_seal(model.get_input_embeddings(), swapped["fingerprint"])
     else:
         vocabulary = Vocabulary.load(folder, tokenizer)
-        resize_and_remap_embeddings(model, tokenizer, vocabulary.tokenizer)
-        tokenizer, report = vocabulary.tokenizer, vocabulary.report
+        install_vocabulary(model, tokenizer, tokenizer, vocabulary.tokenizer)
+        report = vocabulary.report
     swap_metadata(model.config).pop(UNTRAINED_KEY, None)
+    if loading_of(Path(folder)).get(ANY_SPLIT_KEY):
+        swap_metadata(model.config)[ANY_SPLIT_KEY] = True
     if report:
         report.forget_measurements()
     dtype, adapted = model.dtype, PeftModel.from_pretrained(model, folder)
     check_mergeable(adapted)
-    export_model(adapted, tokenizer, report, draft, dtype=dtype)
+    export_model(adapted, tokenizer, report, draft, SeenPrompts.load(folder) | SeenPrompts.load(base), dtype=dtype)

@@ -10,6 +10,7 @@ from functools import cached_property
 from statistics import fmean, median
 from typing import Any
 
+from vocabx_hf.corpus.examples.example import Chat, Example
 from vocabx_hf.corpus.rendering.render import Renderer
 from vocabx_hf.errors import VocabXError
 from vocabx_hf.measure.backends import Backend, Batch, Engine, Request
@@ -34,17 +35,20 @@ class Case:
     """Under the adapted tokenizer."""
 
 
-def make_cases(examples: Iterable[Mapping[str, Any]], tokenizer: Any, max_tokens: int | None) -> list[Case]:
+def make_cases(examples: Iterable[Example], tokenizer: Any, max_tokens: int | None) -> list[Case]:
     """A request for each example's last answer. Both models get the same limit, too high for a sound answer to meet."""
     renderer, cases = Renderer(tokenizer), []
     bos = tokenizer.decode(tokenizer.encode(""))
     for example in examples:
-        if question := renderer.last_question(example):
-            prompt, reference, chat = question
+        prompt, chat, reference, _ = renderer.question(example)
+        if example.pictures:
+            raise VocabXError(
+                "The data holds images, which `vocabx bench` cannot send. Time it with your server's tool."
+            )
+        if reference:
             messages = None
-            if chat and not example.keys() & {"tools", "chat_template_kwargs"}:
-                turns = example.get("messages") or example["prompt"] + example["completion"]
-                messages = turns[: max(i for i, turn in enumerate(turns) if turn["role"] == "assistant")]
+            if isinstance(example, Chat) and not example.keywords:
+                messages = list(example.messages[: example.answer_numbers[-1]])
             without_bos = prompt.removeprefix(bos) if chat and bos and prompt.startswith(bos) else None
             limit = max_tokens or 32 + len(reference.encode())
             n_tokens = len(tokenizer.encode(prompt, add_special_tokens=not chat, verbose=False))
@@ -73,7 +77,7 @@ class Bench:
     engines: dict[str, Any] = field(default_factory=dict)
     finished: bool = False
 
-    def run(self, fit_prices: bool) -> None:
+    def run(self, fit_prices: bool, context: int | None = None) -> None:
         for backend in self.backends.values():
             backend.run(probe(self.batch_size, 32, 4))
         n_batches = -(-self.n_requests // self.batch_size)
@@ -88,7 +92,7 @@ class Bench:
         self.engines = {name: backend.describe() for name, backend in self.backends.items()}
         if fit_prices:
             n_prompt_tokens = round(fmean(c.n_prompt_tokens for c in self._completions("control")))
-            self.seconds = fit_seconds(self.backends["control"], self.batch_size, max(n_prompt_tokens, 1))
+            self.seconds = fit_seconds(self.backends["control"], self.batch_size, max(n_prompt_tokens, 1), context)
         self.finished = True
 
     def _check_not_all_failing(self) -> None:

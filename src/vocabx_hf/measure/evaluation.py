@@ -5,35 +5,56 @@ from __future__ import annotations
 import json
 import math
 import os
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from numbers import Real
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from accelerate.utils import release_memory
 
-from vocabx_hf.corpus.examples.shapes import has_answer, question_of, standardise
+from vocabx_hf.corpus.examples.example import Example
 from vocabx_hf.corpus.reading.sources import Source
 from vocabx_hf.corpus.rendering.render import Renderer
-from vocabx_hf.corpus.split import set_aside
+from vocabx_hf.corpus.seen import SeenPrompts
 from vocabx_hf.errors import VocabXError
-from vocabx_hf.folders import ANSWERS_FILE, atomic_write
-from vocabx_hf.measure.generation import generate_answers
+from vocabx_hf.folders import ANSWERS_FILE, work_folder
+from vocabx_hf.folders.guards import claimed
+from vocabx_hf.folders.writing import atomic_write
+from vocabx_hf.measure.generation import Cap, generate_answers
+from vocabx_hf.measure.held_out import HeldOut
 from vocabx_hf.measure.metrics import Metric, fitting_metrics
 from vocabx_hf.measure.own_metric import load_metric
 from vocabx_hf.measure.scoring import Answer
 from vocabx_hf.measure.verdict import judge
 from vocabx_hf.model.loading import load_for_answering
 from vocabx_hf.options import DEFAULT_MARGIN
-from vocabx_hf.progress import stage
-from vocabx_hf.publish.rendering import write_report
+from vocabx_hf.progress import stage, warn
+from vocabx_hf.publish.rendering import update_report
 from vocabx_hf.publish.repair import current_report
-from vocabx_hf.report import sections
-from vocabx_hf.tokenizer.loading import load_tokenizer
+from vocabx_hf.report import PASSING, sections
+from vocabx_hf.tokenizer.loading import load_processor, load_tokenizer
 
 Name = str | os.PathLike[str]
-
 _N_QUOTED, _QUOTED_CHARACTERS = 10, 600
+
+
+@dataclass(frozen=True)
+class Judging:
+    """How two models' answers are compared."""
+
+    metrics: Sequence[Metric] = ()
+    """By default, those that fit the answers."""
+    margin: float = DEFAULT_MARGIN
+    quote_examples: bool = False
+
+    @classmethod
+    def of(cls, metric: str | Callable[..., Any] | None, margin: Any, quote_examples: bool) -> Judging:
+        if isinstance(margin, bool) or not isinstance(margin, Real) or not 0 <= float(margin) < math.inf:
+            raise VocabXError(f"The margin {margin!r} is not usable. Give it in points, from 0 up.")
+        return cls([load_metric(metric)] if metric else (), float(margin), quote_examples)
 
 
 def evaluate(
@@ -59,105 +80,120 @@ def evaluate(
         metric: A function of (prediction, reference), "package.module:function", or the name or folder of a
             Hugging Face `evaluate` module. By default the metrics are chosen to fit the answers.
         margin: The loss that is acceptable, in points.
-        max_new_tokens: The most tokens in an answer. By default twice the longest reference's.
+        max_new_tokens: The longest answer, in the control's tokens. By default twice the longest reference.
         quote_examples: Whether the report shows examples on which the two disagree. Reports get published.
-        answers_file: Where every answer is saved. By default vocabx_answers.jsonl, in the adapted folder.
+        answers_file: Where every answer is saved. By default in a folder beside the adapted one.
     """
-    check_margin(margin)
-    own = load_metric(metric) if metric else None
-    examples = answered(Source(os.fspath(data), split="test") if isinstance(data, (str, os.PathLike)) else data)
-    names = [os.fspath(control), os.fspath(adapted)]
-    if Path(names[0]).exists() and Path(names[1]).exists() and Path(names[0]).samefile(names[1]):
+    judging = Judging.of(metric, margin, quote_examples)
+    control, adapted = os.fspath(control), os.fspath(adapted)
+    if Path(control).exists() and Path(adapted).exists() and Path(control).samefile(adapted):
         raise VocabXError("The control and the adapted model are one folder. Train a control with method='none'.")
-    for name in names:
-        load_tokenizer(name)
-    theirs, ours = (answers_of(name, examples, max_new_tokens) for name in names)
-    return compare(names[1], examples, theirs, ours, own, margin, quote_examples, answers_file)
+    beside = Path(adapted) if Path(adapted).is_dir() else Path(Path(adapted).name)
+    answers_path = Path(answers_file or work_folder(beside) / ANSWERS_FILE)
+    _check_answers_file(answers_path, (control, adapted))
+
+    base = load_tokenizer(control)
+    examples = Source(os.fspath(data), split="test") if isinstance(data, (str, os.PathLike)) else data
+    seen = SeenPrompts.load(control) | SeenPrompts.load(adapted)
+    held_out = HeldOut.of(examples, seen, Renderer(load_tokenizer(adapted)))
+    cap = Cap.of(base, held_out.turns, max_new_tokens)
+    with claimed(Path(adapted)):
+        theirs, ours = (answers_of(name, held_out.turns, cap) for name in (control, adapted))
+        return compare(adapted, held_out, theirs, ours, judging, answers_path)
 
 
-def check_margin(margin: Any) -> None:
-    if isinstance(margin, bool) or not isinstance(margin, Real) or not 0 <= float(margin) < math.inf:
-        raise VocabXError(f"The margin {margin!r} is not usable. Give it in points, from 0 up.")
+def _check_answers_file(path: Path, models: Sequence[str]) -> None:
+    if any(Path(name).is_dir() and path.resolve().is_relative_to(Path(name).resolve()) for name in models):
+        raise VocabXError(f"{path} is in a model's folder, and would be published with it. Save the answers elsewhere.")
+    if path.exists():
+        with path.open("rb") as file:
+            first_line = file.readline()
+        if first_line and not all(key in first_line for key in (b'"control": ', b'"adapted": ', b'"scores": ')):
+            raise VocabXError(f"{path} holds other data than earlier answers, which would be lost. Name another file.")
 
 
-def answered(examples: Iterable[Any]) -> list[Any]:
-    """The distinct examples that have a prompt and an answer. A repeat would count as fresh evidence."""
-    distinct = {str(each): each for each in map(standardise, examples) if has_answer(each) and "text" not in each}
-    if not distinct:
-        raise VocabXError(
-            "The data has no prompt with an answer to compare with. Give chats, or prompts and completions."
-        )
-    return list(distinct.values())
-
-
-def split_for_verdict(examples: Sequence[Any], given: Sequence[Any] | None, seed: int) -> tuple[list[Any], list[Any]]:
-    """(training examples, held-out ones with answers). Without any `given`, a tenth is kept from training."""
-    if given is None:
-        answered(examples)
-        examples, given = set_aside(examples, lambda each: each if "text" in each else question_of(each), seed)
-    trained_on = set(map(str, examples))
-    if not (unseen := [example for example in given if str(example) not in trained_on]):
-        raise VocabXError("Every evaluation example is a training example too. Give others, or no --eval-data.")
-    return list(examples), answered(unseen)
-
-
-def answers_of(name: str, examples: Sequence[Any], max_new_tokens: int | None = None) -> list[Answer]:
+def answers_of(name: str, turns: Sequence[Example], cap: Cap) -> list[Answer]:
     """The model is let go afterwards, so that two are never in memory at once."""
+    has_images = any(turn.pictures for turn in turns)
     with stage(f"Answering with {Path(name).name}"):
-        answers = generate_answers(load_for_answering(name), load_tokenizer(name), examples, max_new_tokens)
+        processor = load_processor(name) if has_images else load_tokenizer(name)
+        answers = generate_answers(load_for_answering(name), processor, turns, cap)
     release_memory()
     return answers
 
 
 def compare(
     adapted: str,
-    examples: Sequence[Any],
+    held_out: HeldOut,
     theirs: Sequence[Answer],
     ours: Sequence[Answer],
-    metrics: dict[str, Metric] | None = None,
-    margin: float = DEFAULT_MARGIN,
-    quote_examples: bool = False,
-    answers_file: Name | None = None,
-    data: str = "held-out examples",
+    judging: Judging,
+    answers_path: Path,
 ) -> sections.Evaluation:
     """Score the control's answers and the adapted model's, save them, and put the verdict in the folder's report."""
-    folder, report = Path(adapted), current_report(adapted)
-    renderer = Renderer(load_tokenizer(adapted))
-    prompts = [_request(renderer, example) for example in examples]
+    report, renderer = current_report(adapted), Renderer(load_tokenizer(adapted))
+    prompts = [_request(renderer, turn) for turn in held_out.turns]
     lines: list[dict[str, Any]] = [
         {"prompt": prompt, "reference": b.reference, "control": a.text, "adapted": b.text, "scores": {}}
         for prompt, a, b in zip(prompts, theirs, ours, strict=True)
     ]
-    path = Path(answers_file or (folder if folder.is_dir() else Path()) / ANSWERS_FILE)
-    _save(path, lines)  # A user's metric may yet fail.
+    _save(answers_path, lines)  # A user's metric may yet fail.
 
-    metrics = metrics or fitting_metrics(prompts, theirs, report.decision_keys if report else ())
+    metrics = judging.metrics or fitting_metrics(prompts, theirs, report.decision_keys if report else ())
     for line, *pair in zip(lines, theirs, ours, strict=True):
-        for name, metric in metrics.items():
+        for metric in metrics:
             scores = [metric(line["prompt"], answer) for answer in pair]
             if None not in scores:
-                line["scores"][name] = [float(score or 0) for score in scores]
-    _save(path, lines)
-    by_metric = {name: [line["scores"][name] for line in lines if name in line["scores"]] for name in metrics}
-    verdict, reason, comparisons = judge(by_metric, margin)
+                line["scores"][metric.name] = scores
+    _save(answers_path, lines)
+
+    by_metric = {metric.name: _by_example(lines, held_out.chat_numbers, metric.name) for metric in metrics}
+    scales = {metric.name: metric.scale for metric in metrics if metric.scale}
+    verdict, reason, comparisons = judge(by_metric, judging.margin, scales, held_out.n_examples)
+    if verdict in PASSING and not held_out.is_unseen:
+        verdict, reason = "unclear", "The control was trained on these prompts. Give --eval-data that it never saw."
+    # An answer that runs away says nothing of what a vocabulary saves.
+    finished = [(a, b) for a, b in zip(theirs, ours, strict=True) if a.stopped and b.stopped]
     result: sections.Evaluation = {
         "verdict": verdict,
         "reason": reason,
         "basis": "measured",
-        "data": f"{len(lines):,} {data}",
-        "margin": margin,
+        "data": f"{held_out.n_examples:,} {held_out.description}",
+        "answers": len(lines),
+        "margin": judging.margin,
         "metrics": comparisons,
-        "generated_tokens": {"before": sum(len(a.ids) for a in theirs), "after": sum(len(a.ids) for a in ours)},
-        "unfinished": {"before": sum(not a.stopped for a in theirs), "after": sum(not a.stopped for a in ours)},
-        "disagreements": _disagreements(lines) if quote_examples else [],
+        "generated_tokens": {
+            "before": sum(len(a.ids) for a, _ in finished),
+            "after": sum(len(b.ids) for _, b in finished),
+        },
+        "unfinished": {"before": sum(not a.stopped for a in theirs), "after": sum(not b.stopped for b in ours)},
+        "disagreements": _disagreements(lines) if judging.quote_examples else [],
     }
-    if report:
-        report.evaluation = result
-        write_report(report, folder)
+    if report and _outweighs(result, report.evaluation):
+        update_report(replace(report, evaluation=result), Path(adapted))
+    elif report:
+        warn("the folder keeps its verdict of `worse`. To lift it, pass on as many examples, with no wider a margin.")
     return result
 
 
-def _request(renderer: Renderer, example: Any) -> str:
+def _by_example(lines: Sequence[dict[str, Any]], chat_numbers: Sequence[int], name: str) -> list[tuple[float, float]]:
+    """Each example's mean scores, over those of its turns that the metric judges."""
+    by_chat = defaultdict(list)
+    for number, line in zip(chat_numbers, lines, strict=True):
+        if name in line["scores"]:
+            by_chat[number].append(line["scores"][name])
+    return [(fmean(a for a, _ in pairs), fmean(b for _, b in pairs)) for pairs in by_chat.values()]
+
+
+def _outweighs(new: sections.Evaluation, stored: sections.Evaluation | None) -> bool:
+    """Weak evidence never lifts a `worse`."""
+    if not stored or stored["verdict"] != "worse" or new["verdict"] == "worse":
+        return True
+    n_new, n_stored = (max(metric["examples"] for metric in each["metrics"]) for each in (new, stored))
+    return new["verdict"] in PASSING and n_new >= n_stored and new["margin"] <= stored["margin"]
+
+
+def _request(renderer: Renderer, example: Example) -> str:
     """What the model was asked, without the system prompt."""
     document = renderer.render(example)
     last = document.answers()[-1][0]

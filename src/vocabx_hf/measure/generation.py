@@ -4,55 +4,88 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from os.path import commonprefix
 from typing import Any
 
 import torch
 
-from vocabx_hf.corpus.rendering.document import Document
-from vocabx_hf.corpus.rendering.render import Renderer
+from vocabx_hf.corpus.examples.example import Example
+from vocabx_hf.corpus.examples.images import Picture, encode_with_images
+from vocabx_hf.corpus.rendering.render import Question, Renderer
 from vocabx_hf.errors import VocabXError
 from vocabx_hf.measure.scoring import Answer
+from vocabx_hf.model.hardware import attention_for_any_shape, backing_off
+from vocabx_hf.model.head import on_device
 from vocabx_hf.progress import track
+from vocabx_hf.tokenizer.loading import tokenizer_of
 
-_BATCH, _FIRST_ROOM = 32, 32
+_BATCH, _FIRST_ROOM, _SCORED_AT_ONCE = 32, 32, 512
 # The model's own distribution, whatever its folder asks for.
-_SAMPLING = {"do_sample": True, "temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": None}
+_SAMPLING: dict[str, Any] = {"do_sample": True, "temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": None}
 
 
-def generate_answers(
-    model: Any, tokenizer: Any, examples: Sequence[Any], max_new_tokens: int | None = None
-) -> list[Answer]:
-    """Each example's last answer, beside the model's greedy one. By default it has room for twice the longest."""
-    questions = list(filter(None, map(Renderer(tokenizer).last_question, examples)))
-    expected = [len(tokenizer.tokenize(reference)) + 1 for _, reference, _ in questions]
-    limit = max_new_tokens or 16 + 2 * max(expected, default=0)
-    answers = complete(model, tokenizer, [(prompt, chat) for prompt, _, chat in questions], limit, expected)
-    return [replace(answer, reference=question[1]) for question, answer in zip(questions, answers, strict=True)]
+@dataclass(frozen=True)
+class Cap:
+    """The longest answer, in one tokenizer's tokens, so that it is the same length of text for every model."""
+
+    tokenizer: Any
+    n_tokens: int
+
+    @classmethod
+    def of(cls, tokenizer: Any, turns: Sequence[Example], n_tokens: int | None = None) -> Cap:
+        """By default there is room for twice the longest reference."""
+        references = (question.reference for question in map(Renderer(tokenizer).question, turns))
+        return cls(tokenizer, n_tokens or 18 + 2 * max(map(len, map(tokenizer.tokenize, references)), default=0))
+
+    @property
+    def room(self) -> int:
+        """For a model's own tokens. A pruned vocabulary may need a few more for the same text."""
+        return self.n_tokens + self.n_tokens // 4
+
+    def apply(self, answer: Answer) -> Answer:
+        encoded = self.tokenizer(answer.text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+        ends = [end for _, end in encoded["offset_mapping"]][: self.n_tokens]
+        # The token that stops an answer counts too.
+        return answer if len(ends) < self.n_tokens else replace(answer, text=answer.text[: ends[-1]], stopped=False)
+
+
+def generate_answers(model: Any, processor: Any, turns: Sequence[Example], cap: Cap) -> list[Answer]:
+    """Each turn's own answer, beside the model's greedy one."""
+    tokenizer = tokenizer_of(processor)
+    questions = list(map(Renderer(tokenizer).question, turns))
+    answers = complete(model, processor, questions, cap.room)
+    pairs = zip(questions, answers, strict=True)
+    return [cap.apply(replace(answer, reference=question.reference)) for question, answer in pairs]
 
 
 def complete(
-    model: Any,
-    tokenizer: Any,
-    prompts: Sequence[tuple[str, bool]],
-    limit: int,
-    expected: Sequence[int] | None = None,
-    sample: bool = False,
+    model: Any, processor: Any, questions: Sequence[Question], limit: int, sample: bool = False
 ) -> list[Answer]:
-    """An answer, with no reference, to each (prompt, whether it is a chat). `expected` guesses their lengths.
+    """An answer to each question, with no reference.
 
-    A batch lasts as long as its longest answer. So each first gets the room that it is expected to need, and those
+    A batch lasts as long as its longest answer. So each first gets the room that its reference needs, and those
     that go on are batched again, with twice as much each time.
     """
-    asked = [tokenizer.encode(prompt, add_special_tokens=not chat, verbose=False) for prompt, chat in prompts]
-    context = getattr(model.config.get_text_config(), "max_position_embeddings", None) or sys.maxsize
-    if (longest := max(map(len, asked), default=0)) >= context:
-        raise VocabXError(f"A prompt has {longest:,} tokens, and the model reads {context:,}. Leave out such examples.")
+    tokenizer = tokenizer_of(processor)
     stops, settings = stop_ids(model, tokenizer), _SAMPLING if sample else {}
-    limits = [min(limit, context - len(ids)) for ids in asked]
+    asked = [tokenizer.encode(each.prompt, add_special_tokens=not each.is_chat, verbose=False) for each in questions]
+    context = getattr(model.config.get_text_config(), "max_position_embeddings", None) or sys.maxsize
+    longest = max(map(len, asked), default=0)
+    if longest >= context:
+        raise VocabXError(f"A prompt has {longest:,} tokens, and the model reads {context:,}. Leave out such examples.")
+
     written: list[list[int]] = [[] for _ in asked]
-    wanted, label = list(expected or [_FIRST_ROOM] * len(asked)), "Answering"
+    with_images = [i for i, question in enumerate(questions) if question.images]
+    for i in track(with_images, "Answering", len(with_images)) if with_images else ():
+        inputs = encode_with_images(processor, [questions[i].prompt], [questions[i].images])
+        (written[i],) = _generate(model, inputs, stops, limit, **settings)
+
+    limits = [0 if each.images else min(limit, context - len(ids)) for each, ids in zip(questions, asked, strict=True)]
+    wanted = [len(tokenizer.tokenize(each.reference)) + 1 if each.reference else _FIRST_ROOM for each in questions]
+    label = "Answering"
     while left := [i for i, ids in enumerate(written) if len(ids) < limits[i] and not (ids and ids[-1] in stops)]:
         room = {i: min(wanted[i], limits[i] - len(written[i])) for i in left}
         left.sort(key=lambda i: (room[i], len(asked[i])))
@@ -60,7 +93,8 @@ def complete(
         for batch in track(batches, label, len(batches)):
             so_far = [asked[i] + written[i] for i in batch]
             n_tokens = min(room[batch[-1]], context - max(map(len, so_far)))
-            for i, ids in zip(batch, generate(model, so_far, stops, n_tokens, **settings), strict=True):
+            answer = partial(generate, model, stops=stops, limit=n_tokens, **settings)
+            for i, ids in zip(batch, backing_off(answer, so_far), strict=True):
                 written[i] = (written[i] + ids)[: limits[i]]
         wanted, label = [max(len(ids), _FIRST_ROOM) for ids in written], "Finishing"
     return [
@@ -79,46 +113,60 @@ def stop_ids(model: Any, tokenizer: Any) -> list[int]:
     return sorted({tokenizer.eos_token_id, *(eos if isinstance(eos, list) else [eos])} - {None})
 
 
-@torch.no_grad()
-def generate(model: Any, prompts: list[list[int]], stops: list[int], limit: int, **settings: Any) -> list[list[int]]:
+def generate(
+    model: Any, prompts: Sequence[list[int]], stops: list[int], limit: int, **settings: Any
+) -> list[list[int]]:
     """Each prompt's answer, up to and with the token that stopped it."""
     width = max(map(len, prompts))
     ids = [[stops[0]] * (width - len(prompt)) + prompt for prompt in prompts]
     mask = [[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]
-    output = model.eval().generate(
-        input_ids=torch.tensor(ids, device=model.device),
-        attention_mask=torch.tensor(mask, device=model.device),
-        max_new_tokens=limit,
-        repetition_penalty=1.0,
-        use_cache=True,
-        eos_token_id=stops,
-        pad_token_id=stops[0],
-        **{"do_sample": False, **settings},
-    )
+    inputs = {"input_ids": torch.tensor(ids), "attention_mask": torch.tensor(mask)}
+    return _generate(model, inputs, stops, limit, **settings)
+
+
+@torch.no_grad()
+def _generate(model: Any, inputs: Mapping[str, Any], stops: list[int], limit: int, **settings: Any) -> list[list[int]]:
+    with attention_for_any_shape():
+        output = model.eval().generate(
+            **on_device(inputs, model),
+            max_new_tokens=limit,
+            repetition_penalty=1.0,
+            use_cache=True,
+            eos_token_id=stops,
+            pad_token_id=stops[0],
+            **{"do_sample": False, **settings},
+        )
+    width = inputs["input_ids"].shape[1]
     answers = output[:, width:].tolist()
     return [answer[: next((n for n, i in enumerate(answer, 1) if i in stops), limit)] for answer in answers]
 
 
 @torch.no_grad()
-def bits_per_byte(model: Any, tokenizer: Any, documents: Sequence[Document], max_characters: int = 4_000) -> float:
-    """The bits that the model spends on each byte of the answers, or of plain text.
+def bits_per_byte(model: Any, processor: Any, examples: Sequence[Example], max_characters: int = 4_000) -> float:
+    """The bits that the model spends on each byte of each example's last answer, or of plain text.
 
     Unlike loss per token, this compares across vocabularies. Plain text is scored in windows of characters, each
     after the end-of-text token, so every vocabulary sees the same bytes in the same context.
     """
-    pairs = []
-    for document in documents:
+    tokenizer = tokenizer_of(processor)
+    parts: list[tuple[str, str, Sequence[Picture]]] = []
+    for example, document in zip(examples, map(Renderer(tokenizer).render, examples), strict=True):
         text = document.text
-        pairs += [(text[:start], text[start:end]) for start, end in document.answers()]
+        parts += [(text[:start], text[start:end], example.pictures) for start, end in document.answers()[-1:]]
         if document.is_plain:
-            pairs += [("", text[at : at + max_characters]) for at in range(0, len(text), max_characters)]
+            parts += [("", text[at : at + max_characters], ()) for at in range(0, len(text), max_characters)]
+
     nats = 0.0
-    for prompt, scored in track(pairs, "Scoring", len(pairs)):
+    for prompt, scored, pictures in track(parts, "Scoring", len(parts)):
         prompt = prompt or tokenizer.bos_token or tokenizer.eos_token
         prompt_ids, ids = (tokenizer.encode(text, add_special_tokens=False) for text in (prompt, prompt + scored))
-        start = next((i for i, (a, b) in enumerate(zip(prompt_ids, ids, strict=False)) if a != b), len(prompt_ids))
-        tensor = torch.tensor([ids], device=model.device)
-        start = max(start, 1)
-        logits = model.eval()(input_ids=tensor[:, :-1], logits_to_keep=len(ids) - start).logits[0]
-        nats += torch.nn.functional.cross_entropy(logits.float(), tensor[0, start:], reduction="sum").item()
-    return nats / math.log(2) / max(sum(len(scored.encode()) for _, scored in pairs), 1)
+        n_scored = len(ids) - max(len(commonprefix([prompt_ids, ids])), 1)
+        inputs = {"input_ids": torch.tensor([ids])}
+        if pictures:
+            inputs = encode_with_images(processor, [prompt + scored], [pictures])
+        with attention_for_any_shape():
+            logits = model.eval()(**on_device(inputs, model), logits_to_keep=n_scored + 1).logits[0, -n_scored - 1 : -1]
+        labels = torch.tensor(ids[len(ids) - n_scored :], dtype=torch.long, device=logits.device)
+        for chunk, wanted in zip(logits.split(_SCORED_AT_ONCE), labels.split(_SCORED_AT_ONCE), strict=True):
+            nats += torch.nn.functional.cross_entropy(chunk.float(), wanted, reduction="sum").item()
+    return nats / math.log(2) / max(sum(len(scored.encode()) for _, scored, _ in parts), 1)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from statistics import fmean
 from typing import Any
@@ -13,11 +14,12 @@ from sacrebleu import CHRF
 
 from vocabx_hf.corpus.rendering.document import Document
 from vocabx_hf.measure.scoring import Answer, final_answer, is_exact, json_values, values_by_key
+from vocabx_hf.measure.verdict import Scale
 from vocabx_hf.protection.detect.choices import find_choices
-from vocabx_hf.protection.detect.copies import CopyFinder, words_of
+from vocabx_hf.protection.detect.copies import CopyFinder, words_in_order, words_of
 from vocabx_hf.tokenizer.patterns import UNSPACED
 
-Metric = Callable[[str, Answer], float | None]
+Score = Callable[[str, Answer], float | None]
 """Takes the prompt and an answer. It gives None where the reference has nothing for it to judge."""
 
 _SENTENCE = regex.compile(
@@ -27,49 +29,162 @@ _FINAL_NUMBER = regex.compile(r"(\S{2,12}+\s*+\$?)(-?\d[\d,]*+(?:\.\d+)?)\W{0,3}
 _PROSE_CHARACTERS = 40
 # Where the control gets this share of sentences word for word, they are a format, and one wrong word matters.
 _MIN_EXACT_SHARE = 0.25
-_MIN_SHARE_JUDGED = 0.2
+# Two unrelated sentences of one language score up to about this.
+_CHRF_BY_CHANCE = 0.2
 _N_SEARCHED = 500
+_CLOSING_MARK = regex.compile(r"[.!?।؟。！？][\p{Pe}\p{Pf}\"'*`\s]*$")
+_TAGGED_CALL = regex.compile(r"<\|?(tool_call|function)\b.*", regex.DOTALL)
 
 
-def fitting_metrics(prompts: Sequence[str], answers: Sequence[Answer], keys: Sequence[str]) -> dict[str, Metric]:
-    """`answers` are the control's, and `keys` are those known to hold decisions."""
-    references = [final_answer(answer.reference) for answer in answers]
-    records = list(filter(None, map(json_values, references)))
-    exact: dict[str, Metric] = {"exact_match": lambda _, answer: is_exact(answer)}
-    if len(records) > len(references) / 2:
-        if not (prose := _prose_keys(records)):
-            return exact
-        return {"fields": partial(_same_fields, prose), "chrf": _chrf}
-    if fmean(bool(_SENTENCE.search(reference)) for reference in references) < 0.5:
-        return exact
+@dataclass(frozen=True)
+class Metric:
+    name: str
+    score: Score
+    scale: Scale | None = (0, 1)
+    """None for a user's metric that declares none."""
 
-    finder = CopyFinder([_document(*pair) for pair in zip(prompts, references, strict=True)])
-    choices = find_choices(
-        [reference[:400] + "\0" + reference[400:][-400:] for reference in references[:_N_SEARCHED]], 0.5
-    )
-    found: dict[str, Metric] = exact if fmean(map(is_exact, answers)) >= _MIN_EXACT_SHARE else {}
-    found |= {"chrf": _chrf, "copied_values": partial(_has_copies, finder)}
-    found["decisions"] = partial(_same_decisions, choices, keys, _final_lead(references))
-    return {
-        name: metric
-        for name, metric in found.items()
-        if fmean(score is not None for score in map(metric, prompts, answers)) >= _MIN_SHARE_JUDGED
+    def __call__(self, prompt: str, answer: Answer) -> float | None:
+        """An answer that does not stop is a failure, whatever it says first."""
+        score = self.score(prompt, answer)
+        if score is None:
+            return None
+        return float(score) if answer.stopped else min(float(score), self.scale[0] if self.scale else 0)
+
+
+def kind_of(reference: str) -> str:
+    """
+    >>> [kind_of(text) for text in ('{"a": 1}', "Let me see. <tool_call>f()", "It is on its way.", "SELECT 1")]
+    ['json', 'call', 'prose', 'other']
+    """
+    if json_values(reference):
+        return "json"
+    if _TAGGED_CALL.search(final_answer(reference)):
+        return "call"
+    return "prose" if _SENTENCE.search(final_answer(reference)) else "other"
+
+
+def fitting_metrics(prompts: Sequence[str], answers: Sequence[Answer], keys: Sequence[str]) -> list[Metric]:
+    """Each kind of answer gets metrics of its own. `answers` are the control's, and `keys` hold decisions."""
+    by_kind = defaultdict(list)
+    for prompt, answer in zip(prompts, answers, strict=True):
+        by_kind[kind_of(answer.reference)].append((prompt, answer))
+
+    metrics = []
+    for kind, asked in sorted(by_kind.items()):
+        for name, score in _SCORES[kind](asked, keys).items():
+            if any(score(*each) is not None for each in asked):
+                shown = name if len(by_kind) == 1 else f"{name} ({kind})"
+                metrics.append(Metric(shown, partial(_of_kind, kind, score)))
+    return metrics
+
+
+def is_partly_right(answer: Answer) -> bool:
+    """A model none of whose answers is scores nothing, and its saving is not worth a headline."""
+    kind = kind_of(answer.reference)
+    if not answer.stopped or kind in ("call", "other"):
+        return answer.stopped and bool(_same_calls("", answer))
+    return _right_values(set(), "", answer) > 0 if kind == "json" else _chrf("", answer) > _CHRF_BY_CHANCE
+
+
+def _of_kind(kind: str, score: Score, prompt: str, answer: Answer) -> float | None:
+    return score(prompt, answer) if kind_of(answer.reference) == kind else None
+
+
+Asked = Sequence[tuple[str, Answer]]
+
+
+def _for_json(asked: Asked, _: Sequence[str]) -> dict[str, Score]:
+    prose = _prose_keys([json_values(answer.reference) for _, answer in asked])
+    whole: dict[str, Score] = {"fields" if prose else "exact_match": partial(_same_fields, prose)}
+    in_parts: dict[str, Score] = {"values": partial(_right_values, prose), "valid_json": _is_json}
+    if prose:
+        in_parts["chrf"] = partial(_chrf_of_prose_keys, prose)
+        in_parts["endings"] = partial(_prose_keys_end, prose)
+    # With many fields, a sound control may get no answer wholly right.
+    is_ever_whole = any(_same_fields(prose, *each) for each in asked)
+    return whole | in_parts if is_ever_whole or not any(is_partly_right(answer) for _, answer in asked) else in_parts
+
+
+def _for_calls(*_: Any) -> dict[str, Score]:
+    return {"exact_match": _same_calls}
+
+
+def _for_other(asked: Asked, _: Sequence[str]) -> dict[str, Score]:
+    """Labels and code are right or wrong. Short phrases that the control seldom matches are compared as prose too."""
+    return {"exact_match": _is_exact} if _is_mostly_exact(asked) else {"exact_match": _is_exact, "chrf": _chrf}
+
+
+def _for_prose(asked: Asked, keys: Sequence[str]) -> dict[str, Score]:
+    references = [final_answer(answer.reference) for _, answer in asked]
+    finder = CopyFinder([_document(prompt, final_answer(answer.reference)) for prompt, answer in asked])
+    ends = [reference[:400] + "\0" + reference[400:][-400:] for reference in references[:_N_SEARCHED]]
+    scores: dict[str, Score] = {"exact_match": _is_exact} if _is_mostly_exact(asked) else {}
+    return scores | {
+        "chrf": _chrf,
+        "endings": lambda _, answer: _ends_as(final_answer(answer.text), final_answer(answer.reference)),
+        "copied_values": partial(_has_copies, finder),
+        "copied_order": partial(_has_copies_in_order, finder),
+        "decisions": partial(_same_decisions, find_choices(ends, 0.5), keys, _final_lead(references)),
     }
 
 
+_SCORES: dict[str, Callable[[Asked, Sequence[str]], dict[str, Score]]] = {
+    "json": _for_json, "call": _for_calls, "prose": _for_prose, "other": _for_other,
+}  # fmt: skip
+
+
+def _is_mostly_exact(asked: Asked) -> bool:
+    return fmean(is_exact(answer) for _, answer in asked) >= _MIN_EXACT_SHARE
+
+
+def _is_exact(_: str, answer: Answer) -> float:
+    return is_exact(answer)
+
+
+def _is_json(_: str, answer: Answer) -> float:
+    return json_values(answer.text) is not None
+
+
+def _same_calls(_: str, answer: Answer) -> float:
+    """Exact match, less any words before the first call."""
+    found = (_TAGGED_CALL.search(final_answer(text)) for text in (answer.reference, answer.text))
+    reference, text = (match[0] if match else None for match in found)
+    return is_exact(replace(answer, reference=reference, text=text or "") if reference else answer)
+
+
 def _chrf(_: str, answer: Answer) -> float:
-    return CHRF().sentence_score(final_answer(answer.text), [final_answer(answer.reference)]).score / 100
+    return _chrf_of(final_answer(answer.text), final_answer(answer.reference))
+
+
+def _chrf_of(text: str, reference: str) -> float:
+    return CHRF().sentence_score(text, [reference]).score / 100
+
+
+def _ends_as(text: str, reference: str) -> float | None:
+    """Whether a text's last sentence is finished, where the reference's is. chrF hardly notices a cut ending."""
+    return bool(_CLOSING_MARK.search(text)) if _CLOSING_MARK.search(reference) else None
 
 
 def _document(prompt: str, reference: str) -> Document:
     return Document((("user", prompt), ("assistant", reference)))
 
 
-def _has_copies(finder: CopyFinder, prompt: str, answer: Answer) -> float | None:
-    """Whether the answer holds every word that the reference copies from the prompt."""
+def _copies(finder: CopyFinder, prompt: str, answer: Answer) -> list[str]:
+    """The words that the reference copies from the prompt, in order."""
     document = _document(prompt, final_answer(answer.reference))
-    copied = {document.text[start:end] for (start, end), _ in finder.copies(document)}
-    return copied <= words_of(final_answer(answer.text)) if copied else None
+    return list(dict.fromkeys(document.text[start:end] for start, end in finder.copies(document)))
+
+
+def _has_copies(finder: CopyFinder, prompt: str, answer: Answer) -> float | None:
+    copied = _copies(finder, prompt, answer)
+    return set(copied) <= words_of(final_answer(answer.text)) if copied else None
+
+
+def _has_copies_in_order(finder: CopyFinder, prompt: str, answer: Answer) -> float | None:
+    """It tells a trip from A to B from one from B to A."""
+    copied = _copies(finder, prompt, answer)
+    written = dict.fromkeys(word for word in words_in_order(final_answer(answer.text)) if word in copied)
+    return list(written) == copied if len(copied) > 1 else None
 
 
 def _final_lead(references: Sequence[str]) -> str | None:
@@ -130,3 +245,28 @@ def _same_fields(prose: set[tuple[str, ...]], _: str, answer: Answer) -> float:
         for text in (answer.text, answer.reference)
     )
     return answer.stopped and given == expected
+
+
+def _right_values(prose: set[tuple[str, ...]], _: str, answer: Answer) -> float:
+    """The share of the values, in either, that both have. It notices damage where whole answers are seldom right."""
+    given, expected = (dict(_leaves(json_values(text) or ())) for text in (answer.text, answer.reference))
+    paths = [path for path in given.keys() | expected.keys() if path and _key(path) not in prose]
+    if not paths:
+        return bool(json_values(answer.text))
+    return fmean(path in given and path in expected and given[path] == expected[path] for path in paths)
+
+
+def _prose_pairs(prose: set[tuple[str, ...]], answer: Answer) -> list[tuple[str, str]]:
+    """(the answer's text, the reference's) under each key of prose."""
+    given, expected = (dict(_leaves(json_values(text) or ())) for text in (answer.text, answer.reference))
+    return [(str(given.get(path, "")), str(text)) for path, text in expected.items() if _key(path) in prose]
+
+
+def _chrf_of_prose_keys(prose: set[tuple[str, ...]], _: str, answer: Answer) -> float | None:
+    pairs = _prose_pairs(prose, answer)
+    return fmean(_chrf_of(*pair) for pair in pairs) if pairs else None
+
+
+def _prose_keys_end(prose: set[tuple[str, ...]], _: str, answer: Answer) -> float | None:
+    ends = [end for end in (_ends_as(*pair) for pair in _prose_pairs(prose, answer)) if end is not None]
+    return all(ends) if ends else None

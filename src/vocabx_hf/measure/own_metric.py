@@ -7,6 +7,7 @@ import math
 import re
 import sys
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -16,21 +17,38 @@ from typing import Any
 from vocabx_hf.errors import MissingExtraError, VocabXError, first_line
 from vocabx_hf.measure.metrics import Metric
 from vocabx_hf.measure.scoring import Answer, final_answer
+from vocabx_hf.measure.verdict import Scale
 
+_SCALE = re.compile(r"@(-?[\d.]+):(-?[\d.]+)$")
 _FUNCTION = re.compile(r"[\w.]+:[\w.]+")
 
 
-def load_metric(given: str | Path | Callable[..., Any]) -> dict[str, Metric]:
-    """The metric by its name. After a `#`, `given` may name one of several figures that it returns."""
+def load_metric(given: str | Path | Callable[..., Any]) -> Metric:
+    """After a `#`, `given` may name one of several figures that it returns; and after an `@`, its scale."""
+    scale = None
     if callable(given):
         function, name, key = given, getattr(given, "__name__", type(given).__name__), ""
     else:
-        source, _, key = str(given).partition("#")
+        named = str(given)
+        if declared := _SCALE.search(named):
+            named, scale = named[: declared.start()], declared.groups()
+        source, _, key = named.partition("#")
         if _FUNCTION.fullmatch(source):
             function, name = _function(source), source.partition(":")[2]
         else:
             function, name = _module(source), Path(source).stem
-    return {key or name: partial(_score, function, name, key, list(inspect.signature(function).parameters))}
+    score = partial(_score, function, name, key, "prompt" in list(inspect.signature(function).parameters)[2:])
+    return Metric(key or name, score, _checked_scale(scale or getattr(function, "scale", None), name))
+
+
+def _checked_scale(scale: Any, name: str) -> Scale | None:
+    if scale is None:
+        return None
+    with suppress(TypeError, ValueError):
+        lowest, highest = map(float, scale)
+        if -math.inf < lowest < highest < math.inf:
+            return lowest, highest
+    raise VocabXError(f"The scale of {name}, {scale!r}, is not usable. Give its lowest and its highest score.")
 
 
 def _function(source: str) -> Callable[..., Any]:
@@ -58,18 +76,13 @@ def _module(source: str) -> Callable[..., Any]:
             f"No metric could be loaded from {source!r}: {first_line(error)}. Give the name or the folder of an "
             "`evaluate` module, or package.module:function."
         ) from error
-    return lambda predictions, references: module.compute(predictions=predictions, references=references)
+    return lambda prediction, reference: module.compute(predictions=[prediction], references=[reference])
 
 
-def _score(
-    function: Callable[..., Any], name: str, key: str, parameters: list[str], prompt: str, answer: Answer
-) -> float:
-    """A function whose first parameter is a plural, as `predictions` is, gets lists of one."""
-    texts: list[Any] = [final_answer(answer.text), final_answer(answer.reference)]
-    if parameters and parameters[0].endswith("s") and parameters[0] not in ("args", "hypothesis"):
-        texts = [[text] for text in texts]
+def _score(function: Callable[..., Any], name: str, key: str, wants_prompt: bool, prompt: str, answer: Answer) -> float:
+    texts = final_answer(answer.text), final_answer(answer.reference)
     try:
-        result = function(*texts, **({"prompt": prompt} if "prompt" in parameters[2:] else {}))
+        result = function(*texts, **({"prompt": prompt} if wants_prompt else {}))
         if isinstance(result, Mapping):
             result = result[key or _only_key(result, name)]
         (score,) = map(float, result if isinstance(result, (list, tuple)) else [result])

@@ -6,36 +6,42 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
 
+from vocabx_hf.corpus.examples.example import Example, PlainText
 from vocabx_hf.corpus.rendering.render import Renderer
-from vocabx_hf.measure.generation import bits_per_byte, generate_answers
+from vocabx_hf.measure.generation import Cap, bits_per_byte, generate_answers
+from vocabx_hf.measure.metrics import is_partly_right
 from vocabx_hf.measure.scoring import Answer, score
 from vocabx_hf.report import Report, sections
+from vocabx_hf.tokenizer.loading import tokenizer_of
 
 _MAX_SPELT_OUT = 0.1
 
 
-def measure_quality(model: Any, tokenizer: Any, examples: Sequence[Any], report: Report) -> list[Answer]:
-    """Fill `report.quality` and add its warnings. Returns the model's answers."""
-    renderer = Renderer(tokenizer)
-    documents = [renderer.render(example) for example in examples]
-    answers = generate_answers(model, tokenizer, examples)
+def measure_quality(
+    model: Any, processor: Any, examples: Sequence[Example], report: Report, cap: Cap | None = None
+) -> tuple[sections.Quality, list[Answer]]:
+    """The report's section, and the model's answer at each turn."""
+    tokenizer = tokenizer_of(processor)
+    turns = [turn for example in examples for turn in example.turns()]
+    texts = [example for example in examples if isinstance(example, PlainText)]
+    answers = generate_answers(model, processor, turns, cap or Cap.of(tokenizer, turns))
     quality: sections.Quality = {
         "basis": "measured",
         "data": f"{len(examples):,} evaluation examples",
         "control": None,
-        "bits_per_byte": round(bits_per_byte(model, tokenizer, documents), 4),
+        "bits_per_byte": round(bits_per_byte(model, processor, [*turns, *texts]), 4),
     }
     if answers:
         quality = {**quality, **score(answers, report.decision_keys)}
+        quality["partly_right"] = round(fmean(map(is_partly_right, answers)), 4)
         _add_token_use(quality, answers, tokenizer, {token.text for token in report.new_tokens})
         quality["warnings"] = _warnings(quality["stopped"] or 0, quality["spelt_out"])
-        report.warnings += quality["warnings"]
-    report.quality = quality
-    return answers
+    return quality, answers
 
 
-def examples_within(examples: Sequence[Any], tokenizer: Any, max_length: int | None) -> list[Any]:
+def examples_within(examples: Sequence[Example], processor: Any, max_length: int | None) -> list[Example]:
     """Without the chats that training would have cut short. Plain text is scored in windows, so all of it stays."""
+    tokenizer = tokenizer_of(processor)
     documents = map(Renderer(tokenizer).render, examples)
     return [
         example

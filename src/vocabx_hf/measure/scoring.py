@@ -5,17 +5,20 @@ from __future__ import annotations
 import json
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from statistics import fmean
 from typing import Any
 
-from vocabx_hf.protection.answer_formats import scan
+from vocabx_hf.protection.answer_formats.choice import Choice
+from vocabx_hf.protection.detect.choices import find_choices
+from vocabx_hf.protection.detect.scanning import with_paths
 from vocabx_hf.report import sections
 
 _THINKING = re.compile(r"\A.*(?:</think>|\[/THINK\]|<\|channel\|>final<\|message\|>)", re.DOTALL)
 _WRAPPING = re.compile(r"\s*(?:(?:```(?:json)?|</?tool_call>)\s*)*")
+_N_SEARCHED, _N_SEARCHED_CHARACTERS = 100, 800
 _DECODER = json.JSONDecoder(parse_int=lambda text: (Decimal(text),), parse_float=lambda text: (Decimal(text),))
 
 
@@ -60,8 +63,9 @@ def is_exact(answer: Answer) -> bool:
 def score(answers: Sequence[Answer], decision_keys: Iterable[str]) -> sections.Scores:
     """Exact match; valid JSON, where the reference is JSON; and for each key, whether all its values are right."""
     by_key: dict[str, list[bool]] = {key: [] for key in decision_keys}
+    choices = _choices_by_key(answers) if by_key else {}
     for answer in answers:
-        expected, given = values_by_key(answer.reference), values_by_key(answer.text)
+        expected, given = (values_by_key(text, choices) for text in (answer.reference, answer.text))
         for key in by_key.keys() & expected.keys():
             by_key[key].append(expected[key] == given[key])
     return {
@@ -72,11 +76,27 @@ def score(answers: Sequence[Answer], decision_keys: Iterable[str]) -> sections.S
     }
 
 
-def values_by_key(text: str) -> dict[str, list[str]]:
-    values = defaultdict(list)
-    for value in scan(final_answer(text)):
-        values[value.key].append(value.text)
+def values_by_key(text: str, choices: Mapping[str, Choice] | None = None) -> dict[str, list[str]]:
+    """A JSON value is listed under its key, and under its dotted path too."""
+    values, text = defaultdict(list), final_answer(text)
+    for path, value in with_paths(text):
+        for key in {value.key, path}:
+            values[key].append(value.text)
+    for key, choice in (choices or {}).items():
+        found = [value.text for value in choice.find(text)]
+        if found:
+            values[f"{key} (choice)"] = found
+            values.setdefault(key, found)
     return values
+
+
+def _choices_by_key(answers: Sequence[Answer]) -> dict[str, Choice]:
+    """The decisions that have no key, found again in the references as they were in the training answers."""
+    references = [final_answer(answer.reference)[:_N_SEARCHED_CHARACTERS] for answer in answers]
+    prose = [reference for reference in references if not json_values(reference)]
+    # The search needs a number of uses, which a few evaluation examples reach only when repeated.
+    n_repeats = -(-_N_SEARCHED // max(len(prose), 1))
+    return {choice.key: choice for choice in find_choices((prose * n_repeats)[:_N_SEARCHED], 0.1)}
 
 
 def _share(outcomes: Iterable[bool]) -> float | None:

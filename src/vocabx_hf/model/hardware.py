@@ -1,8 +1,14 @@
 """What this machine runs well."""
 
-from typing import Any
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, TypeVar
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+T = TypeVar("T")
+R = TypeVar("R")
 
 
 def has_fast_bfloat16() -> bool:
@@ -44,3 +50,19 @@ def local_part(weights: Any) -> torch.Tensor:
     """This process's part of a parameter. It shares the parameter's memory."""
     data = getattr(weights, "ds_tensor", weights).data
     return data.to_local() if hasattr(data, "to_local") else data
+
+
+def attention_for_any_shape() -> AbstractContextManager[Any]:
+    """Without cuDNN's kernel, which builds a graph for each new shape, as each step of decoding has."""
+    return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
+
+
+def backing_off(work: Callable[[Sequence[T]], list[R]], items: Sequence[T]) -> list[R]:
+    """A result for each item. A batch that the device has no room for is done in halves."""
+    try:
+        return work(items)
+    except torch.OutOfMemoryError:
+        if len(items) == 1:
+            raise
+    torch.cuda.empty_cache()  # Outside the handler, whose traceback holds the failed batch's tensors.
+    return backing_off(work, items[: len(items) // 2]) + backing_off(work, items[len(items) // 2 :])

@@ -43,8 +43,8 @@ class Translator:
     def _survives(self, old_id: int) -> bool:
         return self.new.token_to_id(self.base.id_to_token(old_id) or "") is not None
 
-    def _id(self, old_id: int, name: str) -> int | None:
-        if old_id < 0:
+    def _id(self, old_id: int | None, name: str) -> int | None:
+        if old_id is None or old_id < 0:
             return old_id
         token = self.base.id_to_token(old_id)
         if token is None:

@@ -10,6 +10,7 @@ import torch
 from tokenizers import Tokenizer
 
 from vocabx_hf.errors import VocabXError
+from vocabx_hf.folders import UNTRAINED_KEY
 from vocabx_hf.model.embedding_init import (
     compose,
     evenly,
@@ -28,7 +29,7 @@ from vocabx_hf.report.digests import embedding_digests
 from vocabx_hf.tokenizer.adapted import replace_in_place
 from vocabx_hf.tokenizer.byte_level import base_ids_of
 from vocabx_hf.tokenizer.loading import backend_of, config_ids, load_tokenizer
-from vocabx_hf.tokenizer.manifest import AT_SWAP_KEY, MANIFEST_KEY, UNTRAINED_KEY, fingerprint, is_adapted, manifest_of
+from vocabx_hf.tokenizer.manifest import AT_SWAP_KEY, MANIFEST_KEY, fingerprint, is_adapted, manifest_of
 
 _SIZE_NAMES = ("vocab_size", "unpadded_vocab_size", "vocab_size_per_layer_input")
 # Settings by which a model computes with ids, and so depends on their values.

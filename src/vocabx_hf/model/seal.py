@@ -14,18 +14,18 @@ import torch
 from vocabx_hf.errors import VocabXError
 
 
-def seal_of(fingerprint: str) -> torch.Tensor:
+def fingerprint_tensor(fingerprint: str) -> torch.Tensor:
     return torch.tensor([list(bytes.fromhex(fingerprint))], dtype=torch.float32)
 
 
 def accept_seal(embedding: Any, fingerprint: str) -> None:
     if not hasattr(embedding, "vocabx_fingerprint"):
-        embedding._register_load_state_dict_pre_hook(_check_seal, with_module=True)
+        embedding.register_load_state_dict_pre_hook(_check_seal)
     embedding.vocabx_fingerprint = fingerprint
 
 
 def _check_seal(embedding: Any, tensors: dict[str, Any], prefix: str, *_: Any) -> None:
-    found, ours = tensors.get(f"{prefix}weight"), seal_of(embedding.vocabx_fingerprint)
+    found, ours = tensors.get(f"{prefix}weight"), fingerprint_tensor(embedding.vocabx_fingerprint)
     if found is not None and found.shape == ours.shape:
         if not torch.equal(found.float().cpu(), ours):
             raise VocabXError("The adapter was trained with another vocabulary. Use `vocabx export --format merged`.")

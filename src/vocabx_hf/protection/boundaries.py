@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 import regex
 
+from vocabx_hf.corpus.rendering.template import Header
 from vocabx_hf.protection.answer_formats import BARE
 from vocabx_hf.protection.answer_formats.interface import Conventions
 from vocabx_hf.protection.answer_formats.json_values import JsonLiteral, JsonString
@@ -32,15 +33,12 @@ class ForcedBoundaries:
         return bool(self.pattern and regex.search(self.pattern, text))
 
 
-def plan_boundaries(
-    base: BaseBpe, headers: Sequence[tuple[str, bool]], keys: Sequence[KeyClassification]
-) -> ForcedBoundaries:
-    """`headers` holds each header's text, and whether an added token comes just before it."""
+def plan_boundaries(base: BaseBpe, headers: Sequence[Header], keys: Sequence[KeyClassification]) -> ForcedBoundaries:
     # A SentencePiece base may put a space of its own after an added token.
     anchor = START if base.byte_level else START + " ?"
     alternatives = [
-        (anchor if anchored else "") + escape(base.normalise(text))
-        for text, anchored in sorted(headers, key=lambda header: -len(header[0]))
+        (anchor if anchored else "") + escape(base.normalise(text)) + (r"\n*" if takes_line_breaks else "")
+        for text, anchored, takes_line_breaks in sorted(headers, key=lambda header: -len(header.text))
     ]
     leads: dict[str, set[str]] = defaultdict(set)
     decisions: dict[str, tuple[str, str]] = {}

@@ -10,10 +10,11 @@ from typing import Any, Literal, cast
 from huggingface_hub import EvalResult, ModelCard, ModelCardData
 
 from vocabx_hf.errors import VocabXError, first_line
-from vocabx_hf.folders import atomic_write, has_adapter
+from vocabx_hf.folders import UNTRAINED_KEY, has_adapter
+from vocabx_hf.folders.writing import atomic_write
 from vocabx_hf.report import Report
 from vocabx_hf.tokenizer.loading import repo_config
-from vocabx_hf.tokenizer.manifest import MANIFEST_KEY, UNTRAINED_KEY
+from vocabx_hf.tokenizer.manifest import MANIFEST_KEY
 
 _START, _END = "<!-- vocabx: this part is rewritten at each save -->", "<!-- vocabx: end -->"
 _OURS = re.compile(f"{re.escape(_START)}.*{re.escape(_END)}", re.DOTALL)
@@ -45,7 +46,9 @@ def read_card(path: Path) -> ModelCard:
         raise VocabXError(f"{path} cannot be read as a model card ({first_line(error)}). Mend or remove it.") from error
 
 
-def write_card(path: Path, body: str, report: Report, kind: FolderKind, tags: Iterable[str]) -> None:
+def write_card(
+    path: Path, body: str, report: Report, kind: FolderKind, tags: Iterable[str], reads_images: bool
+) -> None:
     card = read_card(path)
     ours = f"{_START}\n{body}{_END}"
     # PEFT leaves the Hub's blank form beside an adapter.
@@ -56,7 +59,7 @@ def write_card(path: Path, body: str, report: Report, kind: FolderKind, tags: It
 
     defaults = {"library_name": "transformers", **report.base["licence"]}
     if kind != "tokenizer":
-        defaults["pipeline_tag"] = "text-generation"
+        defaults["pipeline_tag"] = "image-text-to-text" if reads_images else "text-generation"
     if report.base["on_hub"]:
         defaults["base_model"] = report.base["name"]
     card_data = cast(ModelCardData, card.data)

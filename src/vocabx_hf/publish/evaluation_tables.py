@@ -7,7 +7,10 @@ from vocabx_hf.report import change, printable, sections
 
 
 def verdict_sentence(result: sections.Evaluation) -> str:
-    return f"Verdict: {result['verdict']}, against a control and a margin of {result['margin']:g}. {result['reason']}"
+    accepted = f"{result['margin']:g} point{'' if result['margin'] == 1 else 's'}"
+    return (
+        f"Verdict: {result['verdict']}, against a control, where a loss of {accepted} is accepted. {result['reason']}"
+    )
 
 
 def evaluation_table(result: sections.Evaluation) -> Table:
@@ -21,7 +24,9 @@ def evaluation_table(result: sections.Evaluation) -> Table:
         ]
         for each in result["metrics"]
     ]
-    caption = f"Measured on {result['data']}. Generated tokens: {change(result['generated_tokens'])}."
+    caption = f"Measured on {result['data']}."
+    if result["generated_tokens"]["before"]:
+        caption += f" Generated tokens, where both models stopped: {change(result['generated_tokens'])}."
     if any((unfinished := result["unfinished"]).values()):
         caption += (
             f" Answers that did not stop: {unfinished['before']:,} of the control's, {unfinished['after']:,} of ours."

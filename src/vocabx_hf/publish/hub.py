@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 import shlex
 from collections.abc import Callable, Iterator
@@ -9,7 +10,7 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any, TypeVar
 
-from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, get_token
+from huggingface_hub import CommitInfo, CommitOperationAdd, CommitOperationDelete, HfApi, get_token
 from huggingface_hub.utils import HFValidationError, validate_repo_id
 from tenacity import RetryCallState, Retrying, retry_if_exception, stop_after_attempt
 
@@ -26,7 +27,7 @@ from vocabx_hf.folders import (
 from vocabx_hf.progress import warn
 from vocabx_hf.publish.card import is_current
 from vocabx_hf.publish.licences import LICENCE_FILES
-from vocabx_hf.publish.rendering import write_report
+from vocabx_hf.publish.rendering import update_report
 from vocabx_hf.publish.verify import assert_valid
 from vocabx_hf.tokenizer.loading import stored_report
 
@@ -43,7 +44,10 @@ _ADVICE = {
 _FULL = re.compile(r"quota|storage|limit", re.IGNORECASE)
 _HTTP_CLIENTS = ("httpx", "httpcore", "requests", "urllib3")
 # Left from an earlier push, these would load with the new files and give wrong answers.
-_OUTDATED = (*WEIGHT_FILES, *STALE_FILES, *ADAPTER_FILES, "tekken.json", "chat_template.json")
+_OUTDATED = (
+    *WEIGHT_FILES, *STALE_FILES, *ADAPTER_FILES, "tekken.json", "chat_template.json", "*.gguf", "Modelfile", "template",
+    "params",
+)  # fmt: skip
 
 
 def _check_can_push(repo_id: str, token: str | None) -> None:
@@ -75,19 +79,19 @@ def push_folder(
     revision: str | None = None,
     message: str | None = None,
     allow_worse: bool = False,
-) -> str:
-    """Verify the folder, send its model files and no others, and return the commit's address."""
+) -> CommitInfo:
+    """Verify the folder, and send its model files and no others."""
     assert_valid(folder)
     report = stored_report(str(folder))
     if report is None:
         raise VocabXError(f"{folder} has no {REPORT_FILE}. Give it one with `vocabx repair`.")
-    if report.evaluation and report.evaluation["verdict"] == "worse" and not allow_worse:
+    if report.evaluation and report.is_worse and not allow_worse:
         raise VocabXError(
             f"The model in {folder} was judged worse than its control. {report.evaluation['reason']} To publish it "
             "all the same, with that verdict on its card, pass --allow-worse."
         )
     if not is_current(folder / "README.md"):
-        write_report(report, folder)
+        update_report(report, folder)
     api = HfApi(token=token)
     try:
         full_id = create_repo(repo_id, private, token)
@@ -100,10 +104,9 @@ def push_folder(
             )
         message = message or "Add the model, its vocabulary and its report"
         # `upload_folder` may split its work into several commits, between which the repo would load wrongly.
-        commit = _retried(
+        return _retried(
             lambda: api.create_commit(full_id, _operations(folder, present), commit_message=message, revision=revision)
         )
-        return commit.commit_url
     except VocabXError as error:
         command = ["vocabx", "push", str(folder), repo_id, *(() if private else ["--public"])]
         command += ["--revision", revision] if revision else []
@@ -114,12 +117,24 @@ def push_folder(
 def _operations(folder: Path, present: list[str]) -> list[CommitOperationAdd | CommitOperationDelete]:
     paths = [*model_files(folder, (*MODEL_FILES, *LICENCE_FILES)), *folder.glob("additional_chat_templates/*.jinja")]
     paths += _gguf_files(folder)
-    added = {path.relative_to(folder).as_posix(): path for path in paths if path.is_file()}
+    added: dict[str, Path | bytes] = {path.relative_to(folder).as_posix(): path for path in paths if path.is_file()}
+    if "Modelfile" in added:
+        added |= _for_ollama((folder / "Modelfile").read_text(encoding="utf-8"))
     outdated = [name for name in present if "/" not in name and any(fnmatch(name, each) for each in _OUTDATED)]
     return [
         *(CommitOperationDelete(name) for name in outdated if name not in added),
         *(CommitOperationAdd(name, path) for name, path in added.items()),
     ]
+
+
+def _for_ollama(modelfile: str) -> dict[str, bytes]:
+    """`ollama run hf.co/…` reads no Modelfile. Without these two files, the Hub gives it a template of its own."""
+    parameters = re.findall(r"^PARAMETER (\w+) (-?\d+(?:\.\d+)?)$", modelfile, re.MULTILINE)
+    files = {"params": json.dumps({name: json.loads(value) for name, value in parameters})}
+    template = re.search(r'^TEMPLATE """(.*?)"""', modelfile, re.MULTILINE | re.DOTALL)
+    if template:
+        files["template"] = template[1]
+    return {name: text.encode() for name, text in files.items()}
 
 
 def _gguf_files(folder: Path) -> list[Path]:

@@ -16,7 +16,8 @@ SOURCES = {
     "subword": "Subwords", "word": "Macros: long words", "line": "Macros: lines", "sentence": "Macros: sentences",
     "expression": "Macros: expressions", "structure": "Macros: structures", "phrase": "Phrases",
     "decision": "Decision tokens",
-    "head": "Smaller LM head", "cuts_and_pruning": "Boundaries and pruning", "fixed_system": "Fixed system prompt",
+    "head": "Smaller LM head", "cuts_and_pruning": "Boundaries and pruning",
+    "fixed_system": "Fixed system prompt and tools",
 }  # fmt: skip
 ROLE_NAMES = {"system": "System", "user": "User", "tool": "Tools", "assistant": "Answer", "text": "Text"}
 _SHARES = {
@@ -32,6 +33,23 @@ LIMITS = (
     "and the batch size.",
 )
 _N_TOKENS_SHOWN = 15
+# An answer that runs away takes several times the tokens of one that stops, so a tenth of them undo most savings.
+_MIN_STOPPED = 0.9
+
+
+def fault_of(report: Report) -> str | None:
+    """Why no saving is claimed for a model, if it was seen not to work."""
+    quality: Mapping[str, Any] = report.quality or {}
+    stopped, is_ever_right = quality.get("stopped"), quality.get("partly_right") != 0
+    if judged := report.evaluation:
+        n_answers = judged.get("answers") or max(metric["examples"] for metric in judged["metrics"])
+        stopped = 1 - judged["unfinished"]["after"] / n_answers
+        is_ever_right &= any(metric["adapted"] for metric in judged["metrics"] if "valid_json" not in metric["metric"])
+    if stopped is not None and stopped < _MIN_STOPPED:
+        return f"{1 - stopped:.0%} of its answers do not stop"
+    if not is_ever_right:
+        return "it got no answer right"
+    return "it answers worse than its control" if judged and judged["verdict"] == "worse" else None
 
 
 def headlines(report: Report) -> list[tuple[str, str, str]]:
@@ -45,10 +63,14 @@ def headlines(report: Report) -> list[tuple[str, str, str]]:
         ),
         (saving(report.cost["per_1000_requests"]), "less cost", report.cost),
     ]
+    if fault_of(report):
+        found = []
     if report.quality and "exact_match" in report.quality:
         found.append((report.quality["exact_match"], "exact match", report.quality))
     timed = [(saved, run) for run in report.serving if (saved := run["time_saved"]) and run["finished"]]
-    found += [(saved["median"], f"less time ({serving_title(run)})", run) for saved, run in timed[-1:]]
+    found += [
+        (saved["median"], f"less time ({serving_title(run)})", run) for saved, run in timed[-1:] if not fault_of(report)
+    ]
     lines = []
     for share, label, section in found:
         label = label.replace("fewer", "more").replace("less", "more") if share < 0 else label
@@ -115,16 +137,18 @@ def _cost(report: Report) -> Table:
     cost = report.cost
     pair, on_system = cost["per_1000_requests"], cost["fixed_system_saving_per_1000_requests"]
     prices = ", ".join(f"{name} {price:g}" for name, price in cost["prices"].items() if price is not None)
-    unit = "prompt tokens" if cost["prices"]["user"] == 1 else "the unit of the prices"
-    unit = unit if "text" not in report.tokens["fields"] else "tokens of plain text"
-    caption = f"{_basis(cost)} Costs are in {unit}, not in money. Prices for a token: {prices}, plain text 1."
+    unit = "the price of one prompt token" if cost["prices"]["user"] == 1 else "the unit of the prices"
+    unit = unit if "text" not in report.tokens["fields"] else "the price of one token"
+    caption = f"{_basis(cost)} The unit is {unit}, and no money. Each token costs, by its role: {prices}, plain text 1."
     if cost["head_factor"] is None:
         caption += " The model's config was not at hand, so the smaller head is not counted."
     rows = [_change("All", pair)]
     if on_system is not None:
-        rows.append(_change("With no saving on the system prompt", {**pair, "after": pair["after"] + on_system}))
-        caption += " The system prompt is fixed, and prefix caching already makes such a prompt cheap."
-    return Table(f"Cost per 1,000 requests, in {unit}", caption, ["Counting", "Before", "After", "Saved"], rows)
+        rows.append(
+            _change("With no saving on the fixed part of the prompt", {**pair, "after": pair["after"] + on_system})
+        )
+        caption += " Prefix caching already makes a fixed system prompt and tool definitions cheap."
+    return Table("Relative cost of 1,000 requests", caption, ["Counting", "Before", "After", "Saved"], rows)
 
 
 def _quality(report: Report) -> Table:
@@ -192,9 +216,7 @@ def _best_tokens(report: Report) -> Table:
         [Quoted(printable(token.text)), token.kind, f"{token.uses:,}", f"{token.gain:,.0f}"]
         for token in report.new_tokens[:_N_TOKENS_SHOWN]
     ]
-    caption = (
-        f"Uses are measured and gains estimated on {report.protected['data']}. A gain is in the unit of the costs."
-    )
-    caption += " vocabx_tokens.tsv lists them all."
+    caption = f"Uses are measured, and the cost saved is estimated, on {report.protected['data']}."
+    caption += " A built folder lists them all, in vocabx_tokens.tsv."
     caption = f"{len(rows):,} of {len(report.new_tokens):,}. {caption}"
-    return Table("The best new tokens", caption if rows else "None.", ["Token", "Kind", "Uses", "Gain"], rows)
+    return Table("The best new tokens", caption if rows else "None.", ["Token", "Kind", "Uses", "Cost saved"], rows)

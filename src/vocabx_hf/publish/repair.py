@@ -9,7 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from vocabx_hf.errors import VocabXError
-from vocabx_hf.folders import PRICES_FILE, STALE_FILES, atomic_write, has_adapter, has_weights, model_files
+from vocabx_hf.folders import PRICES_FILE, SEEN_FILE, STALE_FILES, UNTRAINED_KEY, has_adapter, has_weights
+from vocabx_hf.folders.guards import claimed
+from vocabx_hf.folders.writing import replacing
 from vocabx_hf.progress import warn
 from vocabx_hf.publish.licences import copy_licences
 from vocabx_hf.publish.rendering import write_report
@@ -19,7 +21,7 @@ from vocabx_hf.report.digests import describes_other_weights, name_weights, stor
 from vocabx_hf.tokenizer import checks
 from vocabx_hf.tokenizer.adapted import replace_in_place
 from vocabx_hf.tokenizer.loading import load_tokenizer, repo_config, repo_file, stored_report
-from vocabx_hf.tokenizer.manifest import MANIFEST_KEY, UNTRAINED_KEY, manifest_of
+from vocabx_hf.tokenizer.manifest import MANIFEST_KEY, manifest_of
 
 
 def repair_folder(folder: Path, source: str) -> None:
@@ -34,25 +36,27 @@ def repair_folder(folder: Path, source: str) -> None:
     _check_belongs(folder, source, config, tokenizer)
     _keep_settings(folder, tokenizer)
 
-    if config:
-        metadata = config.setdefault(MANIFEST_KEY, repo_config(source, "config.json").get(MANIFEST_KEY, {}))
-        if not stored_digest(report) or describes_other_weights(report, folder):
-            report.forget_measurements()
-            (folder / PRICES_FILE).unlink(missing_ok=True)
-            metadata.pop(UNTRAINED_KEY, None)
-        name_weights(report, folder)
-        atomic_write(folder / "config.json", json.dumps(config, indent=2) + "\n")
-    else:
-        report.forget_measurements()
-    for path in model_files(folder, (*STALE_FILES, "special_tokens_map.json")):
-        path.unlink()
     replace_in_place(tokenizer, tokenizer)
-    tokenizer.save_pretrained(folder)
-    copy_licences(source, folder, folder)
-    for name in ("generation_config.json", "preprocessor_config.json", "processor_config.json"):
-        if config and not (folder / name).exists() and (original := repo_file(source, name)):
-            shutil.copyfile(original, folder / name)
-    write_report(report, folder)
+    is_retrained = not (config and stored_digest(report)) or describes_other_weights(report, folder)
+    outdated: tuple[str, ...] = (*STALE_FILES, "special_tokens_map.json")
+    if is_retrained:
+        report.forget_measurements()
+        outdated = (*outdated, PRICES_FILE)
+
+    with claimed(folder), replacing(folder, outdated) as draft:
+        if config:
+            metadata = config.setdefault(MANIFEST_KEY, repo_config(source, "config.json").get(MANIFEST_KEY, {}))
+            if is_retrained:
+                metadata.pop(UNTRAINED_KEY, None)
+            name_weights(report, folder)
+            (draft / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+        tokenizer.save_pretrained(draft)
+        copy_licences(source, draft, folder)
+        for name in ("generation_config.json", "preprocessor_config.json", "processor_config.json", SEEN_FILE):
+            original = repo_file(source, name)
+            if config and original and not (folder / name).exists():
+                shutil.copyfile(original, draft / name)
+        write_report(report, draft, like=draft if config else folder)
     assert_valid(folder)
 
 

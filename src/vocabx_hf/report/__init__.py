@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from vocabx_hf.errors import VocabXError, first_line
-from vocabx_hf.folders import PRICES_FILE, REPORT_FILE, TOKENS_FILE, atomic_write
+from vocabx_hf.folders import PRICES_FILE, REPORT_FILE, TOKENS_FILE
+from vocabx_hf.folders.writing import atomic_write
 from vocabx_hf.report import sections
 
 FORMAT_VERSION = 1
@@ -75,11 +76,22 @@ class Report:
     def decision_keys(self) -> list[str]:
         return [found["key"] for found in self.protected["keys"] if found["kind"] == "decision"]
 
+    @property
+    def is_worse(self) -> bool:
+        return bool(self.evaluation and self.evaluation["verdict"] == "worse")
+
     def forget_measurements(self) -> None:
         """Quality, the verdict and serving were measured on weights that are about to change."""
         stale = self.quality.get("warnings", ()) if self.quality else ()
         self.warnings = [warning for warning in self.warnings if warning not in stale]
         self.quality, self.evaluation, self.serving = None, None, []
+
+    def set_quality(self, quality: sections.Quality) -> None:
+        self.quality = quality
+        self.warnings += quality.get("warnings", ())
+
+    def add_training_time(self, seconds: float) -> None:
+        self.cost["training_seconds"] = round(self.cost.get("training_seconds", 0) + seconds, 2)
 
     def add_serving(self, run: sections.Serving) -> None:
         """A run replaces those with its settings, except that one cut short does not replace a finished one."""

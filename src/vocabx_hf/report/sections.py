@@ -50,6 +50,7 @@ class Tokens(Figures):
     by_own_encoder: int | None
     saving_interval: NotRequired[list[float]]
     other_scripts: NotRequired[dict[str, float]]
+    remaining: NotRequired[dict[str, float]]
 
 
 class Cost(Figures):
@@ -113,6 +114,7 @@ class Quality(Figures, Scores):
     generated_tokens_per_answer: NotRequired[float]
     text_in_new_tokens: NotRequired[float]
     spelt_out: NotRequired[float]
+    partly_right: NotRequired[float]
     warnings: NotRequired[list[str]]
 
 
@@ -121,7 +123,7 @@ class Route(Figures):
 
     name: Literal["callback", "distill", "neither"]
     advice: str
-    saving_with_distill: float
+    saving_with_distill: NotRequired[float]
 
 
 Verdict = Literal["better", "same", "worse", "unclear"]
@@ -153,6 +155,7 @@ class Evaluation(Figures):
 
     verdict: Verdict
     reason: str
+    answers: NotRequired[int]
     margin: float
     metrics: list[Comparison]
     generated_tokens: Pair

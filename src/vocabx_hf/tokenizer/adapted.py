@@ -10,10 +10,10 @@ from tokenizers import Tokenizer
 from transformers import PreTrainedTokenizerFast
 from transformers.models.auto import tokenization_auto
 
-from vocabx_hf.folders import STALE_FILES
+from vocabx_hf.folders import DECOY_FILE, STALE_FILES
 from vocabx_hf.report import Report
 from vocabx_hf.tokenizer.loading import repo_config
-from vocabx_hf.tokenizer.manifest import manifest_of
+from vocabx_hf.tokenizer.manifest import is_adapted, manifest_of
 
 _SHIM_FILE = "tokenization_vocabx.py"
 _SHIM = '''"""Naming this file makes transformers read tokenizer.json as it is. It need not be run."""
@@ -24,6 +24,9 @@ from transformers import PreTrainedTokenizerFast
 class VocabXTokenizer(PreTrainedTokenizerFast):
     pass
 '''
+# Converters read this file first, and stop at one that is not SentencePiece's. From tokenizer.json they would take the
+# tokens and drop the patterns, with no error. Ollama sends it only if it looks binary. transformers ignores it.
+_DECOY = b"\0This is no SentencePiece model. For llama.cpp and Ollama, run: vocabx export DIR --format gguf -o FILE\n"
 # For these, transformers 5 ignores `tokenizer_class` and silently rebuilds the pipeline, unless `auto_map` is set.
 _REBUILT_MODEL_TYPES = {
     *("qwen2", "qwen3_5", "qwen3_5_moe"),
@@ -67,6 +70,8 @@ class AdaptedTokenizer(PreTrainedTokenizerFast):
         config_path.write_text(json.dumps(config, indent=2, sort_keys=True, ensure_ascii=False) + "\n", "utf-8")
         for name in STALE_FILES:  # An earlier save of the base left them, and some loaders prefer them.
             (folder / name).unlink(missing_ok=True)
+        if is_adapted(self):
+            (folder / DECOY_FILE).write_bytes(_DECOY)
         return super()._save_pretrained(save_directory, file_names, **keywords)
 
 

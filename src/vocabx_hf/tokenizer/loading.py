@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import json
 import os
 import re
@@ -12,16 +13,24 @@ from pathlib import Path
 from typing import Any
 
 import transformers
-from huggingface_hub import hf_hub_download, metadata_load, snapshot_download
+from huggingface_hub import constants, hf_hub_download, metadata_load, snapshot_download
+from huggingface_hub.errors import (
+    EntryNotFoundError,
+    GatedRepoError,
+    HFValidationError,
+    LocalEntryNotFoundError,
+    RepositoryNotFoundError,
+)
 from tokenizers import Tokenizer
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
+from yaml import YAMLError
 
 from vocabx_hf.errors import VocabXError, first_line
 from vocabx_hf.folders import REPORT_FILE, TOKENS_FILE
 from vocabx_hf.report import Report, sections
 
 _ONE_ID = re.compile(r"(?:^|_)token_(?:id|index)$")
-_LISTS_OF_IDS = ("suppress_tokens", "begin_suppress_tokens")
+_LISTS_OF_IDS = ("suppress_tokens", "begin_suppress_tokens", "row_col_ids", "image_ids", "video_ids", "audio_ids")
 _access: ContextVar[Mapping[str, Mapping[str, Any]]] = ContextVar("access")
 
 
@@ -55,6 +64,8 @@ def load_tokenizer(source: Any, **keywords: Any) -> Any:
                 f"No tokenizer could be loaded from {name!r}: {first_line(error)}. Check the path or Hub id; "
                 "for a gated or private model, run `hf auth login`."
             ) from error
+        if not is_file and reads_images(name):  # Its processor's template is the one that is served.
+            source.chat_template = repo_config(name, "chat_template.json").get("chat_template", source.chat_template)
     if not hasattr(source, "backend_tokenizer"):
         raise VocabXError(
             f"{type(source).__name__} is not a tokenizer backed by `tokenizers`. Pass a model's name, a fast "
@@ -67,22 +78,73 @@ def backend_of(tokenizer: Any) -> Tokenizer:
     return tokenizer if isinstance(tokenizer, Tokenizer) else load_tokenizer(tokenizer).backend_tokenizer
 
 
+def untruncated(tokenizer: Tokenizer) -> Tokenizer:
+    """The tokenizer, or a copy of it that neither pads nor truncates."""
+    if tokenizer.padding or tokenizer.truncation:
+        tokenizer = Tokenizer.from_str(tokenizer.to_str())
+        tokenizer.no_padding()
+        tokenizer.no_truncation()
+    return tokenizer
+
+
+def reads_images(name: str) -> bool:
+    if "vision_config" not in repo_config(name, "config.json"):
+        return False
+    return any(repo_file(name, f"{kind}_config.json") for kind in ("processor", "preprocessor"))
+
+
+def load_processor(name: str, **keywords: Any) -> Any:
+    """The processor of a model that reads images, and otherwise its tokenizer."""
+    if not reads_images(name):
+        return load_tokenizer(name, **keywords)
+    if repo_file(name, "tekken.json"):
+        keywords["mistral_format"] = False
+    return transformers.AutoProcessor.from_pretrained(name, **keywords)
+
+
+def tokenizer_of(processor: Any) -> Any:
+    """A tokenizer, or a copy of a processor's with the processor's chat template, which is the one that is served."""
+    if not hasattr(processor, "tokenizer"):
+        return processor
+    tokenizer = copy.copy(processor.tokenizer)
+    tokenizer.chat_template = processor.chat_template or tokenizer.chat_template
+    return tokenizer
+
+
 def repo_file(name: str, filename: str) -> Path | None:
     """A file of a model's folder or Hub repo, if there is one to be had."""
     if not name:
         return None
     if Path(name).exists():
         return Path(name, filename) if Path(name, filename).is_file() else None
-    with suppress(Exception):  # Offline, gated or missing: all mean that we go on without it.
+    with _absent_or_explained(name):
         return Path(hf_hub_download(name, filename, **_access.get({}).get(name, {})))
     return None
+
+
+@contextmanager
+def _absent_or_explained(name: str) -> Iterator[None]:
+    """A file that the repo lacks is no error, nor is one that was never fetched when offline. A failed download is."""
+    try:
+        yield
+    except Exception as error:  # The Hub's client raises those of requests or of httpx, by version.
+        if isinstance(error, LocalEntryNotFoundError):  # The Hub could not be asked.
+            is_absent = constants.HF_HUB_OFFLINE
+        else:  # A tokenizer that was made in memory may have any name.
+            is_absent = isinstance(error, (EntryNotFoundError, HFValidationError, RepositoryNotFoundError))
+        if is_absent and not isinstance(error, GatedRepoError):
+            return
+        raise VocabXError(
+            f"The files of {name} have not downloaded: {first_line(error)}. Check the connection and your login; or "
+            "set HF_HUB_OFFLINE=1 to go on with the files that are here."
+        ) from error
 
 
 def repo_folder(name: str, filenames: Sequence[str]) -> Path | None:
     """A model's folder, or one with those of `filenames` that its Hub repo has."""
     if not name or Path(name).exists():
         return Path(name) if name and Path(name).is_dir() else None
-    with suppress(Exception):  # As for one file.
+    with _absent_or_explained(name):
         wanted = [*filenames, "config.json"]  # The Hub's client warns if nothing matches.
         folder = Path(snapshot_download(name, allow_patterns=wanted, **_access.get({}).get(name, {})))
         return folder if folder.is_dir() else None
@@ -95,6 +157,12 @@ def repo_config(name: str, filename: str) -> dict[str, Any]:
         return json.loads(path.read_text(encoding="utf-8-sig")) if path else {}
     except ValueError as error:
         raise VocabXError(f"{path} is not valid JSON ({first_line(error)}). Restore it.") from error
+
+
+def context_of(name: str) -> int | None:
+    """The most tokens that a model reads, if its config says."""
+    config = repo_config(name, "config.json")
+    return (config.get("text_config") or config).get("max_position_embeddings") or config.get("n_positions")
 
 
 def model_class(name: str) -> Any:
@@ -113,8 +181,9 @@ def stored_report(name: str) -> Report | None:
 def describe_base(name: str) -> sections.Base:
     """The base's name and licence. A local path is cut to its last part, since reports get published."""
     card: dict[str, Any] = {}
-    with suppress(Exception):  # A card with broken metadata gives no licence.
-        card = metadata_load(repo_file(name, "README.md") or "") or {}
+    readme = repo_file(name, "README.md")
+    with suppress(ValueError, YAMLError):  # A card with broken metadata gives no licence.
+        card = (metadata_load(readme) if readme else None) or {}
     is_local = not name or Path(name).exists()
     licence: dict[str, Any] = {key: card[key] for key in ("license", "license_name", "license_link") if key in card}
     shown = Path(name).resolve().name if name and is_local else name

@@ -15,10 +15,12 @@ from vocabx_hf.registry import CONTROL
 from vocabx_hf.tokenizer.pre_tokenizers import steps_of
 
 MANIFEST_KEY = "vocabx"
-# Under that key in config.json, until the model has been trained: what sets the new embeddings' learning rate.
-UNTRAINED_KEY = "untrained_rows"
-# And for good: digests of the new embeddings and of the other weights, as the swap left them.
+# Under that key in config.json: digests of the new embeddings and of the other weights, as the swap left them.
 AT_SWAP_KEY = "at_swap"
+# And once it has been trained on other splits of its text than its tokenizer's own.
+ANY_SPLIT_KEY = "trained_on_other_splits"
+# In the manifest: the base's word pattern, which runtimes that ignore our macros apply. Earlier folders lack it.
+WORD_PATTERN_KEY = "word_pattern"
 
 
 def manifest_of(tokenizer: Any) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from weakref import WeakSet
 from transformers import Trainer, TrainerCallback
 from trl import SFTTrainer
 
+from vocabx_hf.corpus.seen import SeenPrompts
 from vocabx_hf.errors import VocabXError
 from vocabx_hf.model.remap import swap_metadata, unwrapped
 from vocabx_hf.options import VocabXConfig
@@ -23,9 +24,8 @@ from vocabx_hf.report import Report
 from vocabx_hf.tokenizer.loading import reading
 from vocabx_hf.training import checks, loading
 from vocabx_hf.training.embeddings import lora
-from vocabx_hf.training.examples import scored_examples
-from vocabx_hf.training.hooks import TrainerHooks
 from vocabx_hf.training.swap import Settings, Swap, keep_vocabulary, make_trainer
+from vocabx_hf.training.trainer import attach
 
 
 class VocabXCallback(TrainerCallback):
@@ -74,7 +74,7 @@ class VocabXCallback(TrainerCallback):
             return trainer
 
         _, self._swap = make_trainer(make, arguments, self._settings)
-        TrainerHooks(trainer, self._swap, scored_examples(arguments))
+        attach(trainer, self._swap)
 
     def _initialise_other(self, trainer: Any, init: Callable[..., None], arguments: dict[str, Any]) -> None:
         """`arguments` are those that reach `Trainer`, by when the data has been tokenized."""
@@ -97,12 +97,13 @@ class VocabXCallback(TrainerCallback):
         checks.check_output(arguments["args"], name)
         with reading(name, **access):
             self._swap = keep_vocabulary(model, tokenizer, self._settings.config)
+        self._swap.seen = SeenPrompts.load(name)
         self._swap.access = access
         if model is not unwrapped(model):
             self._swap.request = lora.request_of_wrapped(model)
         self._swapped.add(unwrapped(model))
         init(trainer, **arguments)
-        TrainerHooks(trainer, self._swap)
+        attach(trainer, self._swap)
 
     def on_init_end(self, args: Any, state: Any, control: Any, model: Any = None, **_: Any) -> None:
         if unwrapped(model) not in self._swapped:

@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from vocabx_hf.errors import VocabXError
-from vocabx_hf.folders import check_not_base
+from vocabx_hf.folders.guards import check_not_base
 from vocabx_hf.model.remap import embedding_parameters, swap_metadata, unwrapped
 from vocabx_hf.publish.card import read_card
 from vocabx_hf.publish.hub import create_repo
 from vocabx_hf.tokenizer.manifest import manifest_of
-from vocabx_hf.training.distributed.processes import from_first, say
+from vocabx_hf.training.distributed.processes import run_on_main, say
 
 
 def check_output(args: Any, base: str) -> None:
@@ -25,7 +25,7 @@ def check_output(args: Any, base: str) -> None:
         args.hub_private_repo = True
     # Pushes from checkpoints send all of output_dir, unverified.
     args.hub_strategy = type(args.hub_strategy)("end")
-    from_first(lambda: create_repo(repo_id, args.hub_private_repo, args.hub_token))
+    run_on_main(lambda: create_repo(repo_id, args.hub_private_repo, args.hub_token))
     say(f"{repo_id} gets one commit, when training ends; checkpoints are not pushed.")
 
 

@@ -14,6 +14,7 @@ import torch
 
 from vocabx_hf.errors import VocabXError
 from vocabx_hf.tokenizer.loading import holds_ids
+from vocabx_hf.training import upstream
 
 _MARKER_NAME = re.compile(r"marker|template|response|instruction|answer|assistant|header|_ids$", re.IGNORECASE)
 _CHECKED_EXAMPLES = 256
@@ -58,7 +59,7 @@ def update_markers(markers: Sequence[Marker], tokenizer: Any) -> None:
 
 def check_has_labels(trainer: Any) -> None:
     """Collate the first examples as training will. Without labels, it would run to its end and learn nothing."""
-    collate, n_examples = trainer._get_collator_with_removed_columns(trainer.data_collator), 0
+    collate, n_examples = upstream.collator_of(trainer), 0
     with torch.random.fork_rng(devices=[]):
         for example in islice(trainer.train_dataset, _CHECKED_EXAMPLES):
             n_examples += 1

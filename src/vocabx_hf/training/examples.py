@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import random
 from collections.abc import Iterator, Mapping, Sized
 from itertools import islice
 from typing import Any
 
+from vocabx_hf.corpus.examples.example import Example
+from vocabx_hf.corpus.examples.shapes import parse_example
 from vocabx_hf.corpus.reading.sources import rows_of
 from vocabx_hf.corpus.split import MAX_HELD_OUT
 from vocabx_hf.errors import VocabXError
@@ -47,37 +50,48 @@ def _id_columns(example: Any) -> set[str]:
     )
 
 
-def training_examples(arguments: Mapping[str, Any]) -> Iterator[Any]:
+def is_plain_text(row: Mapping[str, Any], text_field: str) -> bool:
+    return text_field in row and not {"prompt", "messages", "conversations"} & row.keys()
+
+
+def training_examples(arguments: Mapping[str, Any]) -> Iterator[Example]:
     return _examples(arguments["train_dataset"], arguments)
 
 
-def evaluation_examples(arguments: Mapping[str, Any]) -> list[Any] | None:
+def sampled_examples(arguments: Mapping[str, Any], n_examples: int) -> list[Example]:
+    """Training examples from all over a data set, which may be sorted; or the first of a stream."""
+    data_set = arguments["train_dataset"]
+    if hasattr(data_set, "select") and len(data_set) > n_examples:
+        data_set = data_set.select(random.Random(0).sample(range(len(data_set)), n_examples))
+    return list(islice(_examples(data_set, arguments), n_examples))
+
+
+def evaluation_examples(arguments: Mapping[str, Any]) -> list[Example] | None:
     """The examples that the savings are measured on: the first of each evaluation set."""
     return _first_of_each_set(arguments, MAX_HELD_OUT) or None
 
 
-def scored_examples(arguments: Mapping[str, Any]) -> list[Any]:
+def scored_examples(arguments: Mapping[str, Any]) -> list[Example]:
     """The evaluation examples that the trained model is scored on: the first of each set."""
     return _first_of_each_set(arguments, MAX_SCORED_EXAMPLES)
 
 
-def _first_of_each_set(arguments: Mapping[str, Any], n_in_all: int) -> list[Any]:
+def _first_of_each_set(arguments: Mapping[str, Any], n_in_all: int) -> list[Example]:
     sets = _eval_sets(arguments)
     return [example for each in sets for example in islice(_examples(each, arguments), max(n_in_all // len(sets), 1))]
 
 
-def _examples(data_set: Any, arguments: Mapping[str, Any]) -> Iterator[Any]:
+def _examples(data_set: Any, arguments: Mapping[str, Any]) -> Iterator[Example]:
     formatting, text_field = arguments.get("formatting_func"), arguments["args"].dataset_text_field
     n_characters = 0
-    for n_examples, example in enumerate(data_set if formatting else rows_of(data_set), 1):
+    for n_examples, row in enumerate(data_set if formatting else rows_of(data_set), 1):
         if formatting:
-            yield formatting(example)
-        elif text_field in example and not {"prompt", "messages", "conversations"} & example.keys():
-            yield example[text_field]
+            example = parse_example(formatting(row))
         else:
-            yield example
+            example = parse_example({"text": row[text_field]} if is_plain_text(row, text_field) else row)
+        yield example
         if not isinstance(data_set, Sized):
-            n_characters += len(str(example))
+            n_characters += sum(map(len, example.texts()))
             if n_examples >= MAX_STREAMED_EXAMPLES or n_characters >= MAX_STREAMED_CHARACTERS:
                 return
 

@@ -10,13 +10,14 @@ from typing import Any
 
 import torch
 from peft.utils.integrations import gather_params_ctx
-from transformers import AutoConfig, AutoProcessor, set_seed
+from transformers import AutoConfig, set_seed
 from trl import SFTConfig, clone_chat_template
 from trl.trainer.utils import create_model_from_path
 
 from vocabx_hf.errors import VocabXError, first_line
 from vocabx_hf.model.remap import unwrapped
-from vocabx_hf.tokenizer.loading import load_tokenizer, repo_file
+from vocabx_hf.model.revision import note_revision, revision_of
+from vocabx_hf.tokenizer.loading import load_processor
 
 
 def by_name(init: Callable[..., None], positional: tuple[Any, ...], keywords: dict[str, Any]) -> dict[str, Any]:
@@ -41,15 +42,10 @@ def ensure_config(arguments: dict[str, Any]) -> Any:
     return args
 
 
-def ensure_processor(arguments: dict[str, Any], config: Any) -> Any:
+def ensure_processor(arguments: dict[str, Any]) -> Any:
     if arguments.get("processing_class") is None:
         name, keywords = name_of(arguments["model"]), loading_keywords(arguments["args"])
-        has_processor = "vision_config" in config.sub_configs
-        has_processor &= any(repo_file(name, f"{kind}_config.json") for kind in ("processor", "preprocessor"))
-        if has_processor and repo_file(name, "tekken.json"):
-            keywords["mistral_format"] = False
-        load = AutoProcessor.from_pretrained if has_processor else load_tokenizer
-        arguments["processing_class"] = load(name, **keywords)
+        arguments["processing_class"] = load_processor(name, **keywords)
     return arguments["processing_class"]
 
 
@@ -64,7 +60,7 @@ def loading_keywords(args: Any) -> dict[str, Any]:
 def hub_access(arguments: dict[str, Any]) -> dict[str, Any]:
     """The revision and the token with which the base's other files are read."""
     model, given = arguments["model"], loading_keywords(arguments["args"])
-    loaded = None if isinstance(model, str) else getattr(unwrapped(model).config, "_commit_hash", None)
+    loaded = None if isinstance(model, str) else revision_of(model)
     return {"revision": loaded or given.get("revision"), "token": given.get("token", arguments["args"].hub_token)}
 
 
@@ -74,13 +70,14 @@ def ensure_model(arguments: dict[str, Any]) -> Any:
         keywords = {**loading_keywords(args), **(args.model_init_kwargs or {})}
         if arguments.get("quantization_config") is not None:
             keywords["quantization_config"] = arguments.pop("quantization_config")
-        if args.world_size > 1 or args.use_cpu:
+        if args.world_size > 1 or args.use_cpu or args.deepspeed_plugin is not None:
             keywords["device_map"] = None
         set_seed(args.seed)
         try:
             arguments["model"] = create_model_from_path(name, **keywords)
         except OSError as error:
             raise VocabXError(f"The model {name!r} has not loaded: {first_line(error)}. Check its files.") from error
+        note_revision(arguments["model"], keywords.get("revision"))
     return arguments["model"]
 
 

@@ -10,10 +10,9 @@ from trl import SFTTrainer
 from vocabx_hf.errors import VocabXError
 from vocabx_hf.options import VocabXConfig
 from vocabx_hf.training.callback import VocabXCallback
-from vocabx_hf.training.examples import scored_examples
-from vocabx_hf.training.hooks import TrainerHooks
 from vocabx_hf.training.loading import by_name
 from vocabx_hf.training.swap import Settings, make_trainer
+from vocabx_hf.training.trainer import attach
 
 Options = VocabXConfig | Mapping[str, Any] | None
 
@@ -45,5 +44,5 @@ def _swap_and_make(make: Callable[..., Any], arguments: dict[str, Any], vocabx: 
         raise VocabXError("This trainer swaps the vocabulary itself. Remove the VocabXCallback, or use SFTTrainer.")
     options: dict[str, Any] = {"config": vocabx} if isinstance(vocabx, VocabXConfig) else dict(vocabx or {})
     trainer, swap = make_trainer(make, arguments, Settings.of(**options))
-    TrainerHooks(trainer, swap, scored_examples(arguments))
+    attach(trainer, swap)
     return trainer

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Mapping, Sized
+from collections.abc import Callable, Mapping, Sequence, Sized
 from dataclasses import dataclass, field, fields
 from itertools import islice
 from typing import Any
 
+from vocabx_hf.corpus.examples.example import Example
+from vocabx_hf.corpus.rendering.image_tokens import image_tokens_per_example
 from vocabx_hf.corpus.rendering.render import Renderer
+from vocabx_hf.corpus.seen import SeenPrompts
 from vocabx_hf.errors import VocabXError
-from vocabx_hf.model.ids import Edit, Translator, apply_edits
+from vocabx_hf.model.ids import Translator, apply_edits
 from vocabx_hf.model.merging import check_mergeable
 from vocabx_hf.model.remap import (
     check_remappable,
@@ -24,21 +27,29 @@ from vocabx_hf.options import VocabXConfig
 from vocabx_hf.registry import CONTROL
 from vocabx_hf.report import Report
 from vocabx_hf.tokenizer.adapted import replace_in_place
-from vocabx_hf.tokenizer.loading import reading, stored_report
+from vocabx_hf.tokenizer.loading import reading, stored_report, tokenizer_of
 from vocabx_hf.tokenizer.manifest import MANIFEST_KEY, is_adapted
 from vocabx_hf.tokenizer.vocabulary import Vocabulary
 from vocabx_hf.training import checks, loading
 from vocabx_hf.training.collators import Marker, find_markers, update_markers
-from vocabx_hf.training.conversion import convert_examples, warn_of_unlabelled
+from vocabx_hf.training.data_checks import check_examples, warn_of_unlabelled
 from vocabx_hf.training.distillation.teacher import Teacher
-from vocabx_hf.training.distributed.processes import from_first, say
+from vocabx_hf.training.distributed.processes import run_on_main, say
 from vocabx_hf.training.embeddings import lora
-from vocabx_hf.training.examples import check_untokenized, evaluation_examples, training_examples
+from vocabx_hf.training.embeddings.head_calibration import MAX_EXAMPLES, n_examples_for
+from vocabx_hf.training.examples import (
+    check_untokenized,
+    evaluation_examples,
+    sampled_examples,
+    scored_examples,
+    training_examples,
+)
 from vocabx_hf.vocabulary.drift import measure_drift
 from vocabx_hf.vocabulary.learner import BaseModel, Learner
 from vocabx_hf.vocabulary.trainer import learn_vocabulary
 
 _EXAMPLES_WITH_MARKERS = 20
+_MAY_HOLD_IDS = ("compute_metrics", "preprocess_logits_for_metrics", "compute_loss_func")
 
 
 @dataclass
@@ -55,7 +66,7 @@ class BeforeSwap:
 
 @dataclass
 class Swap:
-    """A trainer's vocabulary."""
+    """A trainer's vocabulary, and what goes with it."""
 
     tokenizer: Any
     report: Report | None
@@ -64,6 +75,12 @@ class Swap:
     """The revision and the token for the base's repo."""
     request: lora.EmbeddingRequest = field(default_factory=lora.EmbeddingRequest)
     teacher: Teacher | None = None
+    calibration: Sequence[Example] = ()
+    """The training examples that the head is calibrated on."""
+    scored: Sequence[Example] = ()
+    """The evaluation examples that the trained model is scored on."""
+    seen: SeenPrompts = field(default_factory=SeenPrompts)
+    """The prompts that the model has been trained on, as far as they are known."""
 
 
 @dataclass(frozen=True)
@@ -87,7 +104,7 @@ class Settings:
         config = VocabXConfig.resolve(config, options)
         if teacher is None and teacher_cache is not None:
             raise VocabXError("teacher_cache= holds a teacher's outputs. Pass teacher= too.")
-        return cls(config if teacher is None else config.for_a_teacher(options), example, teacher, teacher_cache)
+        return cls(config if teacher is None else config.for_a_teacher(), example, teacher, teacher_cache)
 
 
 def make_trainer(make: Callable[..., Any], arguments: dict[str, Any], settings: Settings) -> tuple[Any, Swap]:
@@ -101,12 +118,12 @@ def make_trainer(make: Callable[..., Any], arguments: dict[str, Any], settings: 
     access = loading.hub_access(arguments)
 
     with reading(loading.name_of(arguments["model"]), **access):
-        processor = loading.ensure_processor(arguments, model_config)
+        processor = loading.ensure_processor(arguments)
     tokenizer = getattr(processor, "tokenizer", processor)
     checks.check_same_vocabulary(model_config, tokenizer)
     # A control trains on as it is, unless it is to be converted.
     adapted = bool(swap_metadata(model_config)) if settings.teacher is None else is_adapted(tokenizer)
-    convert_examples(arguments)
+    check_examples(arguments)
     model = loading.ensure_model(arguments)
     check_mergeable(model)
     checks.check_optimizer(arguments)
@@ -116,8 +133,6 @@ def make_trainer(make: Callable[..., Any], arguments: dict[str, Any], settings: 
     teacher = None
     if settings.teacher is not None:
         teacher = Teacher(settings.teacher, settings.teacher_cache, model, tokenizer, args.device)
-    elif settings.config.preset == "distill" and not adapted:
-        say("preset='distill' admits tokens that only a teacher can teach well. Pass teacher=, or expect a loss.")
     with reading(loading.name_of(model), **access):
         if adapted:
             swap = keep_vocabulary(model, tokenizer, settings.config)
@@ -125,9 +140,18 @@ def make_trainer(make: Callable[..., Any], arguments: dict[str, Any], settings: 
         else:
             swap = _swap(arguments, tokenizer, settings.config, settings.example, request)
     swap.access, swap.request, swap.teacher = access, request, teacher
+    data_set = arguments["train_dataset"]
+    n_examples = n_examples_for(len(data_set)) if isinstance(data_set, Sized) else MAX_EXAMPLES
+    swap.calibration = run_on_main(lambda: sampled_examples(arguments, n_examples))
+    renderer = Renderer(tokenizer_of(processor))
+    seen = run_on_main(lambda: SeenPrompts.of(training_examples(arguments), renderer))
+    swap.seen = seen | SeenPrompts.load(loading.name_of(model))
+    swap.scored = [example for example in scored_examples(arguments) if not swap.seen.has_prompt(example)]
 
     template_path, init_keywords = args.chat_template_path, args.model_init_kwargs
-    args.chat_template_path, args.model_init_kwargs = template_path if adapted else None, None
+    args.model_init_kwargs = None  # The model is loaded already.
+    if not adapted:
+        args.chat_template_path = None  # The swap applied it.
     try:
         trainer = make(**arguments)
     finally:
@@ -138,15 +162,20 @@ def make_trainer(make: Callable[..., Any], arguments: dict[str, Any], settings: 
     return trainer, swap
 
 
-def script_edits(translator: Translator, processor: Any, collator: Any) -> list[Edit]:
-    """The changes to the ids that the script's collator and processor hold."""
-    holders = [collator, processor] if hasattr(processor, "tokenizer") else [collator]
-    return [edit for holder in holders for edit in translator.edits(holder)]
+def install_vocabulary(model: Any, processor: Any, base: Any, new: Any, collator: Any = None) -> None:
+    """The swap itself, on every route: the model, which has `base`'s vocabulary, and all that holds ids get `new`'s.
 
-
-def replace_tokenizers(tokenizer: Any, collator: Any, new: Any) -> None:
+    `processor` is the tokenizer or the processor that goes with the model. It is changed in place.
+    """
+    tokenizer = getattr(processor, "tokenizer", processor)
+    translator = Translator(tokenizer.backend_tokenizer, new.backend_tokenizer)
+    holders = [collator] if processor is tokenizer else [collator, processor]
+    edits = [edit for holder in holders for edit in translator.edits(holder)]
+    resize_and_remap_embeddings(model, base, new)
+    apply_edits(edits)
     replace_in_place(tokenizer, new)
-    if hasattr(collators_own := getattr(collator, "tokenizer", None), "backend_tokenizer"):
+    collators_own = getattr(collator, "tokenizer", None)
+    if hasattr(collators_own, "backend_tokenizer"):
         replace_in_place(collators_own, new)
 
 
@@ -178,7 +207,7 @@ def _measure_on_new_data(arguments: Mapping[str, Any], swap: Swap) -> None:
     def measure() -> tuple[Report, list[str]]:
         return report, measure_drift(report, swap.tokenizer, training_examples(arguments))
 
-    swap.report, quoting = from_first(measure)
+    swap.report, quoting = run_on_main(measure)
     swap.tokenizer.vocabx_report = swap.report
     swap.report.forget_measurements()
     for message in (str(swap.report), *swap.report.warnings, *quoting):
@@ -195,31 +224,28 @@ def _swap(
     check_remappable(unwrapped(model), tokenizer.backend_tokenizer)
     markers = []
     if collator is not None:
-        documents = map(Renderer(tokenizer).render, islice(training_examples(arguments), _EXAMPLES_WITH_MARKERS))
+        documents = map(
+            Renderer(tokenizer_of(arguments["processing_class"])).render,
+            islice(training_examples(arguments), _EXAMPLES_WITH_MARKERS),
+        )
         markers = find_markers(collator, tokenizer, [document.text for document in documents])
-    new = from_first(lambda: _learn(arguments, tokenizer, config, example, markers, request))
+    new = run_on_main(lambda: _learn(arguments, tokenizer, config, example, markers, request))
 
     embeddings = [matrix.data.cpu() for matrix in embedding_parameters(model)]
     before = BeforeSwap(copy.copy(tokenizer), embeddings, arguments, markers)
-    translator = Translator(tokenizer.backend_tokenizer, new.tokenizer.backend_tokenizer)
-    edits = script_edits(translator, arguments["processing_class"], collator)
-    resize_and_remap_embeddings(model, tokenizer, new.tokenizer)
+    install_vocabulary(model, arguments["processing_class"], tokenizer, new.tokenizer, collator)
     # With cpu_ram_efficient_loading, only the first process has real weights to take digests of.
     ours = unwrapped(model).config
-    setattr(ours, MANIFEST_KEY, from_first(lambda: swap_metadata(ours)))
-    apply_edits(edits)
-    replace_tokenizers(tokenizer, collator, new.tokenizer)
+    setattr(ours, MANIFEST_KEY, run_on_main(lambda: swap_metadata(ours)))
     update_markers(markers, tokenizer)
 
     for message in (str(new.report), *new.report.warnings):
         say(message)
     if args.packing:
         say("with packing, fewer tokens make fewer steps in an epoch. Check warmup_steps, max_steps and save_steps.")
-    if unwrapped(model).config.model_type == "gpt_oss":
-        say(
-            "vLLM's chat endpoint tokenizes gpt-oss prompts with its own copy of the base's vocabulary, and would "
-            "answer nonsense with this one. Apply the chat template yourself, and use its completions endpoint."
-        )
+    for name in _MAY_HOLD_IDS:
+        if arguments.get(name) is not None:
+            say(f"token ids have changed. If {name} holds any that were taken from the tokenizer, take them again now.")
     return Swap(tokenizer, new.report, before)
 
 
@@ -241,6 +267,6 @@ def _learn(
     template = None if template == tokenizer.chat_template else template
     learner = Learner(BaseModel.load(tokenizer, template, model_config), config)
     texts = sorted({marker.text for marker in markers})
-    return learn_vocabulary(
-        learner, training_examples(arguments), evaluation_examples(arguments), example, markers=texts
-    )
+    n_image_tokens = image_tokens_per_example(arguments["processing_class"], training_examples(arguments))
+    examples = training_examples(arguments), evaluation_examples(arguments)
+    return learn_vocabulary(learner, *examples, example, markers=texts, n_image_tokens=n_image_tokens)

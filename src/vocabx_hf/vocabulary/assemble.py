@@ -17,7 +17,7 @@ from vocabx_hf.tokenizer import patterns
 from vocabx_hf.tokenizer.base import BaseBpe
 from vocabx_hf.tokenizer.byte_level import byte_tokens
 from vocabx_hf.tokenizer.checks import value_error
-from vocabx_hf.tokenizer.manifest import fingerprint, keeps_prefix
+from vocabx_hf.tokenizer.manifest import WORD_PATTERN_KEY, fingerprint, keeps_prefix
 from vocabx_hf.tokenizer.patterns import END, START, trie
 from vocabx_hf.tokenizer.pre_tokenizers import steps_of
 from vocabx_hf.tokenizer.probes import probe_texts
@@ -111,7 +111,9 @@ def _renumbered(post_processor: dict[str, Any] | None, ids: dict[str, int]) -> d
     return post_processor
 
 
-def make_manifest(new: Any, base: Any, boundaries: ForcedBoundaries, renderer: Renderer) -> dict[str, Any]:
+def make_manifest(
+    new: Any, base: Any, word_pattern: str, boundaries: ForcedBoundaries, renderer: Renderer
+) -> dict[str, Any]:
     backend, vocab_size = new.backend_tokenizer, len(new)
     unchanged = {}
     for text in probe_texts(_N_PROBES):
@@ -122,6 +124,7 @@ def make_manifest(new: Any, base: Any, boundaries: ForcedBoundaries, renderer: R
     return {
         "format_version": FORMAT_VERSION,
         "n_rows": vocab_size,
+        WORD_PATTERN_KEY: word_pattern,
         "fingerprint": fingerprint(backend, vocab_size),
         "end_of_turn": next(iter(new.tokenize(renderer.end_of_turn)[-1:]), None),
         "base_tokens": [[text, tokens] for text, tokens in sorted(unchanged.items())],

@@ -14,6 +14,7 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
+from vocabx_hf.corpus.rendering.template import Header
 from vocabx_hf.corpus.store import DocumentStore
 from vocabx_hf.errors import VocabXError
 from vocabx_hf.options import DEFAULT_VOCAB_SIZE, VocabXConfig
@@ -31,9 +32,10 @@ from vocabx_hf.vocabulary.assemble import assemble
 from vocabx_hf.vocabulary.bpe.prune import MergeTree
 from vocabx_hf.vocabulary.lattice.atoms import Atomiser
 from vocabx_hf.vocabulary.lattice.build import LatticeBuilder
-from vocabx_hf.vocabulary.lattice.marks import Marker
+from vocabx_hf.vocabulary.lattice.marks import SpanTagger
 from vocabx_hf.vocabulary.literals import as_literals, word_splitter_of
 from vocabx_hf.vocabulary.methods.interface import Budget, MethodInput, NewToken, SearchSettings, Selection, aligned
+from vocabx_hf.vocabulary.methods.vocabx.policy import rules_of
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,8 @@ class BaseModel:
     merge_tree: MergeTree
     shape: ModelShape | None
     model_type: str | None
+    stops: Sequence[str] = ()
+    """The ordinary tokens that a config names as ending an answer. Inside a new token, they would end none."""
 
     @classmethod
     def load(cls, source: Any, chat_template: str | None = None, config: Any = None) -> BaseModel:
@@ -57,6 +61,11 @@ class BaseModel:
         name, backend = tokenizer.name_or_path, tokenizer.backend_tokenizer
         config = repo_config(name, "config.json") if config is None else config
         config = config if isinstance(config, Mapping) else config.to_dict()
+        if config.get("model_type") == "gpt_oss":
+            raise VocabXError(
+                "vLLM's chat endpoint splits gpt-oss prompts with its own copy of the base's vocabulary, and would "
+                "answer nonsense with a new one, with no error. Use a model of another family."
+            )
         configs = {"generation": repo_config(name, "generation_config.json"), **config}
         named = {backend.id_to_token(i) for _, ids in config_ids(configs) for i in ids} - {None}
         template = str(tokenizer.chat_template)
@@ -65,7 +74,10 @@ class BaseModel:
             names = [name for each in (month_name, month_abbr, day_name, day_abbr) for name in each]
             named |= {token for name in names for token in tokenizer.tokenize(f"{name} {name}")}
         bpe = BaseBpe(backend, named | set(tokenizer.all_special_tokens))
-        return cls(tokenizer, bpe, MergeTree(bpe), ModelShape.from_config(config), config.get("model_type"))
+        stop_ids = {i for key, ids in config_ids(configs) if key.endswith("eos_token_id") for i in ids}
+        stop_ids -= {*tokenizer.get_added_vocab().values()}
+        stops = [text for i in sorted(stop_ids) if (text := backend.decode([i]))]
+        return cls(tokenizer, bpe, MergeTree(bpe), ModelShape.from_config(config), config.get("model_type"), stops)
 
     def keeping_tokens_in(self, texts: Iterable[str]) -> BaseModel:
         """The same model, but with the reserved tokens that the texts use kept. Unused ones may be dropped."""
@@ -107,6 +119,7 @@ class Learner:
     def __init__(self, model: BaseModel, config: VocabXConfig, settings: SearchSettings | None = None) -> None:
         self.model, self.config, self._settings = model, config, settings or SearchSettings()
         self._row_share = 0.0
+        rules_of(config)  # An unknown rule fails now.
         if config.runtime and config.method != CONTROL:
             word_splitter_of(model.bpe)
         if config.vocab_size == "auto":
@@ -126,7 +139,7 @@ class Learner:
     def learn(
         self,
         documents: DocumentStore,
-        headers: Sequence[tuple[str, bool]],
+        headers: Sequence[Header],
         dated: bool = False,
         markers: Sequence[str] = (),
     ) -> LearnedVocabulary:
@@ -140,27 +153,26 @@ class Learner:
             )
         sample, _ = documents.split(self._settings.mined_bytes)
         protections = find_protections(sample, base.normalise, base.added_pattern, config)
-        boundaries, builders = (
-            plan_boundaries(base, [*headers, *((text, False) for text in markers)], protections.keys),
-            [],
-        )
-        marker = Marker(protections, config.rules.enforce_min_count, base.space_joins_digits, dated)
+        boundaries = plan_boundaries(base, [*headers, *(Header(text, False) for text in markers)], protections.keys)
+        builders: list[LatticeBuilder] = []
+        marker = SpanTagger(protections, config.rules.is_for_training, base.space_joins_digits, dated)
 
         def new_builder(atomiser: Atomiser) -> LatticeBuilder:
             builders.append(LatticeBuilder(base, boundaries, marker, config, documents.n_bytes, atomiser))
             return builders[-1]
 
+        barred = [base.normalise(text) for text in (*config.exclude, *self.model.stops)]
         budget, decisions = self._budget(boundaries, protections), frozenset(boundaries.decisions)
         given = MethodInput(
-            documents, new_builder, decisions, base, self.model.merge_tree, budget, config, self._settings
+            documents, new_builder, decisions, base, self.model.merge_tree, budget, config, self._settings, barred
         )
         method = import_module(f"vocabx_hf.vocabulary.methods.{METHODS[config.method].module}")
-        selection = self._without_excluded(method.choose(given))
+        selection = self._without(barred, method.choose(given))
         if config.runtime:
             boundaries, selection = as_literals(
-                base, boundaries, selection, documents, markers, config.rules.min_documents
+                base, boundaries, selection, documents, markers, config.rules.min_examples
             )
-        tokenizer = assemble(base, boundaries, selection, config.rules.splits_words)
+        tokenizer = assemble(base, boundaries, selection, not config.rules.is_for_training)
         builder = builders[-1] if builders else None
         return LearnedVocabulary(
             tokenizer,
@@ -198,18 +210,17 @@ class Learner:
             n_set_aside=n_set_aside,
             max_macros=sys.maxsize if config.max_macros is None else config.max_macros,
             max_subwords=sys.maxsize if config.max_subwords is None else config.max_subwords,
-            min_documents=config.rules.min_documents,
-            enforce_min_count=config.rules.enforce_min_count,
+            min_examples=config.rules.min_examples,
+            is_for_training=config.rules.is_for_training,
             row_share=self._row_share,
-            min_saving=config.rules.min_saving,
             copies=protections.has_copies,
             may_grow=config.vocab_size is None,
         )
 
-    def _without_excluded(self, selection: Selection) -> Selection:
+    def _without(self, barred: Sequence[str], selection: Selection) -> Selection:
         """A token that is built from a dropped one contains the same string, so no merge is left without a parent."""
         base = self.model.bpe
-        strings = [base.to_token_string(base.normalise(text)) for text in self.config.exclude]
+        strings = [base.to_token_string(text) for text in barred]
         new = (token for token in selection.tokens if strings and token not in base.index)
         if not (dropped := {token for token in new if any(string in token for string in strings)}):
             return selection

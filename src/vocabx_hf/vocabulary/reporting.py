@@ -17,21 +17,22 @@ from vocabx_hf.prices import ROLES, ModelShape, cost, head_factor
 from vocabx_hf.registry import CONTROL
 from vocabx_hf.report import ListedToken, Report, saving, sections
 from vocabx_hf.tokenizer.checks import split_text
-from vocabx_hf.tokenizer.loading import describe_base
+from vocabx_hf.tokenizer.loading import describe_base, untruncated
 from vocabx_hf.tokenizer.manifest import manifest_of
 from vocabx_hf.vocabulary.learner import LearnedVocabulary
 from vocabx_hf.vocabulary.methods.interface import MINERS
+from vocabx_hf.vocabulary.remaining import remaining_shares
 from vocabx_hf.vocabulary.sample_answer import sample_answer
 from vocabx_hf.vocabulary.scripts import growth_by_script
 from vocabx_hf.vocabulary.token_counts import BaseEncoder, TokenCounts, count_tokens, saving_interval
 
 KINDS = ("subword", *MINERS, "phrase", "decision")
 _EXCEPTIONS = {
-    "crossed_boundaries": "a token crosses from the prompt into the answer",
-    "crossed_values": "a token crosses the edge of a protected value",
-    "split_decisions": "a decision that has no token of its own takes several",
+    "crossed_boundaries": "a prompt's last token took in the start of the answer",
+    "crossed_values": "a label or a copied value shared a token with the text beside it",
+    "split_decisions": "a label that training did not show took several tokens",
 }
-_LOSS, _LITTLE, _N_SAMPLED = 0.002, 0.05, 50
+_LOSS, _LITTLE, _N_SAMPLED, _N_EXPLAINED = 0.002, 0.05, 50, 200
 _MAX_TRAINING_EXAMPLES_MEASURED, _MAX_TRAINING_BYTES_MEASURED = 2_000, 4 << 20
 
 
@@ -45,13 +46,15 @@ class Reporter:
     shape: ModelShape | None
     base_encoder: BaseEncoder
 
-    def report(self, example: str | None) -> Report:
+    def report(self, example: str | None, n_image_tokens: float = 0) -> Report:
         corpus, new_tokens = self.corpus, self.learned.new_tokens
         documents, source, backend = self.base_encoder.documents, self.base_encoder.base, self.new.backend_tokenizer
         data = f"{len(documents):,} {'held-out' if corpus.held_out else 'training'} example{'s' * (len(documents) > 1)}"
         training = f"{len(corpus.learning):,} training examples"
         kinds = {backend.token_to_id(token.token): token.kind for token in new_tokens}
         counts = count_tokens(self.base_encoder, backend, kinds, self.learned.protections)
+        for side in (counts.before, counts.after):
+            side["user"] += round(n_image_tokens * len(documents))
         listed = [
             ListedToken(text, token.kind, token.uses, token.gain)
             for text, token in zip(backend.decode_batch([[i] for i in kinds]), new_tokens, strict=True)
@@ -79,6 +82,9 @@ class Reporter:
                 "encoder": self.learned.selection.encoder if self.learned.selection else "base",
                 "by_own_encoder": n_own,
                 "saving_interval": saving_interval(counts.generated),
+                "remaining": remaining_shares(
+                    list(documents[:_N_EXPLAINED]), untruncated(backend), self.learned.protections
+                ),
                 "other_scripts": growth_by_script(source.tokenizer, backend),
             },
             cost=costs,
@@ -106,12 +112,12 @@ class Reporter:
         if factor is not None and self.config.method == CONTROL:
             factor = 1
         before, after = cost(counts.before, prices), cost(counts.after, prices, 1 if factor is None else factor)
-        fixed = _has_fixed_system_prompt(_first_examples(self.corpus.learning))
+        fixed = _fixed_roles(_first_examples(self.corpus.learning))
         saved = dict.fromkeys(KINDS, 0.0)
         for (name, kind), n_tokens in counts.saved.items():
-            if not (fixed and name == "system"):
+            if name not in fixed:
                 saved[kind] += n_tokens * prices.of(name)
-        saved["fixed_system"] = (counts.before["system"] - counts.after["system"]) * prices.system * fixed
+        saved["fixed_system"] = sum((counts.before[role] - counts.after[role]) * prices.of(role) for role in fixed)
         saved["head"] = cost(counts.after, prices) - after
         saved["cuts_and_pruning"] = before - after - sum(saved.values())
         scale = 1000 / n_requests
@@ -174,15 +180,12 @@ class Reporter:
                 yield f"This is a loss: {name} take {growth:.1%} more tokens than in the base. {cause}"
         if -_LOSS <= (saved := saving(_pair(counts.before[written], counts.after[written]))) < _LITTLE:
             rules, n_examples = self.config.rules, len(self.corpus.learning)
-            if n_examples < 4 * rules.min_documents:
+            if n_examples < 4 * rules.min_examples:
                 cause = (
-                    f"A new token must occur in {rules.min_documents} examples, and there are {n_examples:,}. Add data."
+                    f"A new token must occur in {rules.min_examples} examples, and there are {n_examples:,}. Add data."
                 )
-            elif self.config.preset == "safe":
-                cause = (
-                    "Little of what the model writes is repeated structure, and a plain fine-tune learns only the "
-                    "commonest phrases of free text. Add data; or fine-tune first, and use `vocabx distill`."
-                )
+            elif rules.is_for_training:
+                cause = "Little of what the model writes is repeated. More examples would show more phrases that are."
             else:
                 cause = "Little of the text repeats. Add data, or raise the budgets."
             amount = "under 1%" if saved < 0.01 else f"only {saved:.0%}"
@@ -234,6 +237,13 @@ def _first_examples(documents: DocumentStore) -> DocumentStore:
     return documents[:_MAX_TRAINING_EXAMPLES_MEASURED].split(_MAX_TRAINING_BYTES_MEASURED)[0]
 
 
-def _has_fixed_system_prompt(documents: DocumentStore) -> bool:
+def _fixed_roles(documents: DocumentStore) -> list[str]:
+    """Those whose text a prefix cache would hold: one system prompt for nearly all, and tool definitions that recur."""
     prompts = Counter(text for document in documents for name, text in document.parts[:1] if name == "system")
-    return any(n >= 0.9 * len(documents) for n in prompts.values())
+    tools = Counter(text for document in documents for name, text in document.parts if name == "tool")
+    n_recurring = sum(n * len(text) for text, n in tools.items() if n > 1)
+    is_fixed = {
+        "system": any(n >= 0.9 * len(documents) for n in prompts.values()),
+        "tool": n_recurring > 0.9 * sum(n * len(text) for text, n in tools.items()),
+    }
+    return [role for role in is_fixed if is_fixed[role]]

@@ -1,40 +1,34 @@
-"""Say which route suits the data: the callback, or `vocabx distill`."""
+"""The answer that `vocabx analyze` leads with: the saving, what is left, and the one step that would save more."""
 
 from __future__ import annotations
 
-from dataclasses import replace
-
-from vocabx_hf.corpus.rendering.render import Renderer
-from vocabx_hf.corpus.split import Corpus
 from vocabx_hf.report import Report, saving, sections
-from vocabx_hf.vocabulary.learner import Learner
-from vocabx_hf.vocabulary.trainer import learn_from_corpus
 
-_MAX_BYTES = 16 << 20
-# A second training run is worth it if it takes this share off what is left.
+# Below a tenth, the saving is about the spread between two timings of one server.
 _WORTHWHILE = 0.1
+_STEPS = {
+    "prose": "add examples, since a phrase becomes a token once {least} of them have it",
+    "structure": "give every answer the same keys in the same order, so that more of them fuse",
+    "copied values": "have the answers copy less, since copied text keeps the base's tokens",
+    "labels": "have the answers make fewer decisions, since each takes one token already",
+}
 
 
-def advise(report: Report, learner: Learner, corpus: Corpus, renderer: Renderer) -> sections.Route | None:
-    """`report` is that of `learner`. The estimate is from a second vocabulary, learnt as `distill` would."""
-    config = learner.config
-    if "assistant" not in report.tokens["fields"] or (config.preset, config.method) != ("safe", "vocabx"):
+def advise(report: Report, min_examples: int) -> sections.Route | None:
+    remaining = report.tokens.get("remaining")
+    if not remaining:
         return None
-    sample = replace(corpus, learning=corpus.learning.split(_MAX_BYTES)[0])
-    taught = learn_from_corpus(Learner(learner.model, config.for_a_teacher(())), sample, renderer).report
-    plain, distilled = (saving(each.tokens["fields"]["assistant"]) for each in (report, taught))
-    distilled = max(distilled, plain)
-    figures = f"The callback would save {plain:.0%} of the answer tokens, and `vocabx distill` about {distilled:.0%}."
-    route: sections.Route = {
-        "basis": "estimated",
+    saved = saving(report.tokens["fields"]["assistant"])
+    parts = ", ".join(f"{share:.0%} {part}" for part, share in remaining.items() if share >= 0.005)
+    step = _STEPS[max(remaining, key=remaining.__getitem__)].format(least=min_examples)
+    if report.data["learnt_from"] < 10 * min_examples:
+        step = _STEPS["prose"].format(least=min_examples)
+    is_worthwhile = saved >= _WORTHWHILE
+    use = "Use the callback, or `vocabx adapt`." if is_worthwhile else "That is too little to pay for a new vocabulary."
+    return {
+        "basis": "measured",
         "data": report.tokens["data"],
-        "name": "callback",
-        "advice": f"{figures} Use the callback, or `vocabx adapt`.",
-        "saving_with_distill": round(distilled, 4),
+        "name": "callback" if is_worthwhile else "neither",
+        "advice": f"The answers take {max(saved, 0):.0%} fewer tokens. {use}\n"
+        f"The tokens that are left are {parts}.\nTo save more, {step}.",
     }
-    if distilled - plain >= _WORTHWHILE * (1 - plain):
-        route["name"], route["advice"] = "distill", f"{figures} Fine-tune as usual, and then run `vocabx distill`."
-    elif plain < _WORTHWHILE:
-        route["name"] = "neither"
-        route["advice"] = f"{figures} Neither pays on so little repeated text. More prompts would help `distill`."
-    return route

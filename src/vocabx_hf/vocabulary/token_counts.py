@@ -20,6 +20,7 @@ from vocabx_hf.protection.detect.keys import Protections
 from vocabx_hf.tokenizer.base import BaseBpe
 from vocabx_hf.tokenizer.byte_level import FALLBACK_BYTE
 from vocabx_hf.tokenizer.checks import spans_of
+from vocabx_hf.tokenizer.loading import untruncated
 from vocabx_hf.vocabulary.kernels.jit import Array
 
 _BATCH_BYTES, _AHEAD_BYTES = 1 << 19, 8 << 20
@@ -140,15 +141,6 @@ def saving_interval(generated: Sequence[tuple[int, int]]) -> list[float]:
     ratio, student_t = after.sum() / before.sum(), 1.96 + 2.37 / (n - 1) + 4.6 / (n - 1) ** 2
     reach = student_t * (after - ratio * before).std(ddof=1) / before.mean() / n**0.5
     return [round(float(1 - ratio - reach), 3), round(float(min(1 - ratio + reach, 1)), 3)]
-
-
-def untruncated(tokenizer: Tokenizer) -> Tokenizer:
-    """The tokenizer, or a copy of it that neither pads nor truncates."""
-    if tokenizer.padding or tokenizer.truncation:
-        tokenizer = Tokenizer.from_str(tokenizer.to_str())
-        tokenizer.no_padding()
-        tokenizer.no_truncation()
-    return tokenizer
 
 
 def in_batches(documents: DocumentStore, shown: bool = True) -> Iterator[list[Document]]:

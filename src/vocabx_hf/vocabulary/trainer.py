@@ -80,21 +80,28 @@ def learn_vocabulary(
     shown_text: str | None = None,
     length: int | None = None,
     markers: Sequence[str] = (),
+    n_image_tokens: float = 0,
 ) -> Vocabulary:
     """Learn and measure a vocabulary, or load the one that the config names.
 
     `markers` are texts that a collator searches for. Like a chat's headers, each gets a forced boundary on both sides.
+    `n_image_tokens` is what images add to an example.
     """
     if learner.config.vocabulary:
         return _prebuilt(learner.model, learner.config.vocabulary, learner.config)
     renderer = Renderer(learner.model.tokenizer)
     length = len(examples) if length is None and isinstance(examples, Sized) else length
     corpus = make_corpus(examples, eval_examples, renderer, learner.config.seed, length)
-    return learn_from_corpus(learner, corpus, renderer, shown_text, markers)
+    return learn_from_corpus(learner, corpus, renderer, shown_text, markers, n_image_tokens)
 
 
 def learn_from_corpus(
-    learner: Learner, corpus: Corpus, renderer: Renderer, shown_text: str | None = None, markers: Sequence[str] = ()
+    learner: Learner,
+    corpus: Corpus,
+    renderer: Renderer,
+    shown_text: str | None = None,
+    markers: Sequence[str] = (),
+    n_image_tokens: float = 0,
 ) -> Vocabulary:
     model, config = learner.model, learner.config
     with stage("Learning the vocabulary"):
@@ -105,14 +112,14 @@ def learn_from_corpus(
             learned = learner.learn(corpus.learning, renderer.headers, renderer.prints_date, markers)
             base_encoder.wait()
             new = wrap(learned.tokenizer, like=model.tokenizer)
-            manifest = make_manifest(new, model.tokenizer, learned.boundaries, renderer)
+            manifest = make_manifest(new, model.tokenizer, model.bpe.pattern, learned.boundaries, renderer)
             if learned.selection and learned.selection.encoder != "base":
                 manifest["base_tokens"] = []  # Invariant 2 binds only the base's merges and encoder.
             if learned.selection and learned.selection.literals is not None:
                 manifest = for_literals(manifest, new, learned.selection.literals, model.bpe)
             new.init_kwargs[MANIFEST_KEY] = manifest | {"method": config.method, "model_type": model.model_type}
             reporter = Reporter(model.tokenizer, new, learned, corpus, config, model.shape, base_encoder)
-            return Vocabulary(new, reporter.report(shown_text))
+            return Vocabulary(new, reporter.report(shown_text, n_image_tokens))
 
 
 def _prebuilt(model: BaseModel, folder: Any, config: VocabXConfig) -> Vocabulary:

@@ -136,7 +136,12 @@ def _read_parts(parts: list[Any], fields: Message, calls: list[Any], results: li
         elif kind in ("tool_use", "tool_call"):
             calls.append(part if "name" in part or "function" in part else parsed(value, "tool_call"))
         elif kind == "tool_result":
-            result = {"role": "tool", "content": value, "tool_call_id": part.get("tool_use_id")}
+            result = {
+                "role": "tool",
+                "content": value,
+                "tool_call_id": part.get("tool_use_id"),
+                "name": part.get("name"),
+            }
             results += _read_message(result, "content")
         elif kind not in _TEXT_PARTS:
             content.append({key: item for key, item in part.items() if item is not None})
@@ -155,7 +160,7 @@ def _read_call(call: Any) -> dict[str, Any]:
     if not isinstance(arguments := parsed(arguments, "arguments"), Mapping):
         raise VocabXError(f"The `arguments` of the call to {function['name']!r} are not an object. Name each of them.")
     if function is call:
-        call = {"type": "function", **({"id": call["id"]} if "id" in call else {})}
+        call = {"type": "function", **({"id": call["id"]} if call.get("id") else {})}
     return {**call, "function": {"name": function["name"], "arguments": arguments}}
 
 

@@ -14,9 +14,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
-from typing import IO, Any
-
-import chardet
+from typing import Any
 
 from vocabx_hf.corpus.examples.messages import is_message
 from vocabx_hf.corpus.examples.shapes import MAX_EXAMPLE_CHARACTERS
@@ -34,14 +32,7 @@ DOCUMENT_FORMATS = (
 FORMATS = (*RECORD_FORMATS, ".txt", *DOCUMENT_FORMATS)
 KNOWN_FORMATS = f"{', '.join(RECORD_FORMATS)} or .txt, or is that of a document, such as .md or .py"
 
-# What Windows and spreadsheets save. Among all the encodings that it knows, chardet misjudges short Western files.
-_ENCODINGS = (
-    "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252", "cp1250", "cp1251", "cp1253",
-    "cp1254", "cp1256", "gb18030", "cp932", "cp949",
-)  # fmt: skip
-_SAMPLE_BYTES = 100_000
 _NOT_SPACE = re.compile(r"\S")
-_MAX_LINE_BYTES = 4 * MAX_EXAMPLE_CHARACTERS
 
 
 @dataclass(frozen=True)
@@ -82,18 +73,19 @@ def read_file(path: Path, options: ReadOptions) -> Iterator[Record]:
                 else:
                     yield from read_parquet(whole) if suffix == ".parquet" else read_arrow(whole)
             return
-        lines = partial(_lines, path, options.encoding or _encoding(path, options.say))
+        lines = partial(_lines, path, options.encoding)
         if suffix in (".csv", ".tsv"):
             yield from read_delimited(lines, options.is_header)
         elif suffix in RECORD_FORMATS:
             yield from _json(lines, options, say)
         elif suffix == ".txt" and not options.whole_files:
-            yield from ((f"line {n}", line.rstrip("\n")) for n, line in enumerate(lines(), 1) if line.strip())
+            yield from _plain_lines(lines, say)
         elif (text := "".join(lines())).strip():
             yield "line 1", text
     except (UnicodeError, LookupError) as error:
         raise VocabXError(
-            f"{path} cannot be decoded: {first_line(error)}. Name its encoding with --encoding, or save it as UTF-8."
+            f"{path} cannot be decoded: {first_line(error)}. Name its encoding with --encoding (such as "
+            "cp1252, which Windows uses in Western Europe), or save it as UTF-8."
         ) from error
     except (OSError, EOFError, ValueError, NotImplementedError, zlib.error, lzma.LZMAError) as error:
         if isinstance(error, VocabXError):
@@ -116,34 +108,24 @@ def _open(path: Path) -> Any:
     return _OPENERS.get(path.suffix.lower(), open)(path, "rb")
 
 
-def _lines(path: Path, encoding: str) -> Iterator[str]:
+def _lines(path: Path, encoding: str | None) -> Iterator[str]:
     """With universal newlines: a file saved with CRLF gives the examples of one saved with LF."""
+    with _open(path) as start:
+        encoding = encoding or json.detect_encoding(start.read(4))  # It tells UTF-8, -16 and -32 apart.
+    # A .json file may hold everything on one line. In any other, a line is read no further than an example may go.
+    most = -1 if format_of(path) == ".json" else 4 * MAX_EXAMPLE_CHARACTERS
     with io.TextIOWrapper(_open(path), encoding) as file:
-        for line in file:
+        for number, line in enumerate(iter(lambda: file.readline(most), ""), 1):
+            if len(line) == most:
+                raise VocabXError(f"line {number} has over {most:,} characters. Split it into shorter examples.")
             yield line.removeprefix("\ufeff")
 
 
-def _encoding(path: Path, say: Callable[[str], None]) -> str:
-    """The first line that is not plain ASCII tells the encodings apart, however late it comes."""
-    with _open(path) as file:
-        telling = (line for line in _byte_lines(file, path) if not line.isascii() or b"\0" in line)
-        sample = next(telling, b"") + file.read(_SAMPLE_BYTES) + file.readline(_SAMPLE_BYTES)
-    encoding = chardet.detect(sample, include_encodings=_ENCODINGS)["encoding"] or "utf-8"
-    if not encoding.lower().startswith("utf"):
-        if encoding.startswith("Windows-125") and any(
-            not line.isascii() and line.decode(errors="ignore").encode() == line for line in sample.splitlines()
-        ):
-            raise VocabXError("only some of its lines are UTF-8. Save it in one encoding, or give --encoding.")
-        say(f"{path} is read as {encoding}. If that is wrong, give --encoding.")
-    return encoding
-
-
-def _byte_lines(file: IO[bytes], path: Path) -> Iterator[bytes]:
-    most = -1 if format_of(path) == ".json" else _MAX_LINE_BYTES  # A .json file may hold everything on one line.
-    for number, line in enumerate(iter(lambda: file.readline(most), b""), 1):
-        if 0 < most <= len(line):
-            raise VocabXError(f"line {number} has over {_MAX_LINE_BYTES:,} bytes. Split it into shorter examples.")
-        yield line
+def _plain_lines(lines: Callable[[], Iterator[str]], say: Callable[[str], None]) -> Iterator[Record]:
+    first = list(islice(filter(str.strip, lines()), 10))
+    if first and all(isinstance(_parse_json(line), dict) for line in first):
+        say("its lines look like JSON records, and are read as plain text. To read them as records, rename it .jsonl.")
+    return ((f"line {n}", line.rstrip("\n")) for n, line in enumerate(lines(), 1) if line.strip())
 
 
 def _parse_json(text: str) -> Any:
@@ -190,7 +172,7 @@ def _json_values(text: str) -> Iterator[tuple[int, Any]]:
 
 def _examples_in(value: Any, place: str, options: ReadOptions, say: Callable[[str], None]) -> Iterator[Record]:
     """A whole file's value is an example, a list of them, or an object that holds that list or one for each split."""
-    if isinstance(value, dict) and not options.is_header(list(value)):
+    if isinstance(value, dict) and not options.is_header(value):
         lists = [
             key for key, item in value.items() if isinstance(item, list) and item and isinstance(item[0], (dict, list))
         ]

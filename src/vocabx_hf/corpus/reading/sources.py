@@ -4,22 +4,15 @@ from __future__ import annotations
 
 import glob
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from vocabx_hf.corpus.examples.shapes import (
-    SHAPES,
-    Example,
-    UnknownShapeError,
-    has_answer,
-    has_empty_answer,
-    is_chat,
-    standardise,
-)
-from vocabx_hf.corpus.examples.values import from_arrow
+from vocabx_hf.corpus.examples.example import Chat, Example
+from vocabx_hf.corpus.examples.shapes import UnknownShapeError, names_a_shape, parse_example
+from vocabx_hf.corpus.examples.values import as_flag, from_arrow
 from vocabx_hf.corpus.reading.files import DOCUMENT_FORMATS, RECORD_FORMATS, ReadOptions, format_of, read_file
 from vocabx_hf.corpus.reading.listing import data_files, files_in
 from vocabx_hf.corpus.reading.tally import Tally
@@ -31,13 +24,17 @@ _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _COLUMN_FLAGS = "Name the ones to read with --text-column, or with --prompt-column and --completion-column."
 _CHAT_FLAG = "--chat puts a prompt, its answer and any `system` column through the model's chat template"
 # These say something of a prompt and its answer, whatever those two are called.
-_COMPANIONS = ("system", "system_prompt", "tools", "functions", "chat_template_kwargs", "kto_tag")
+_COMPANIONS = ("system", "system_prompt", "tools", "functions", "chat_template_kwargs", "kto_tag", "image", "images")
 _FEW_BAD = 0.1
+
+
+class AmbiguousLabelError(VocabXError):
+    """It is no bad example, so it is never skipped: that would drop a whole class."""
 
 
 @dataclass
 class Source:
-    """Examples in TRL's form. A bad example is an error that says where it is, unless `skip_bad_rows` counts it.
+    """Parsed examples. A bad example is an error that says where it is, unless `skip_bad_rows` counts it.
 
     What is left out (files, columns, examples with no answer to train on) is named in a warning, once.
     """
@@ -78,7 +75,7 @@ class Source:
             elif not _HUB_ID.fullmatch(self.name) or format_of(path) in (*RECORD_FORMATS, ".txt", ".md"):
                 raise VocabXError(f"There is no file {self.name}. Give a file, a folder, a glob or a Hub data set.")
 
-    def __iter__(self) -> Iterator[dict[str, Any]]:
+    def __iter__(self) -> Iterator[Example]:
         self.n_skipped, tally, first_error = 0, Tally(), None
         examples = self._examples()
         for example in examples:
@@ -96,7 +93,7 @@ class Source:
             tally.n_unwanted = tally.n_unanswered = 0
         tally.check_has_answers(self.name, _COLUMN_FLAGS)
         notices = tally.notices(_COLUMN_FLAGS, "Give --chat to use the model's chat template")
-        for notice in (*notices, *(self._renderer.notices() if self._renderer else ())):
+        for notice in (*notices, *tally.left_out(), *(self._renderer.notices() if self._renderer else ())):
             self._say(notice)
 
     def _say(self, message: str) -> None:
@@ -107,14 +104,16 @@ class Source:
     def _examples(self) -> Iterator[Example | VocabXError]:
         for name, place, record in self._records():
             try:
-                example = self._standardised(record)
-                if has_empty_answer(example):
+                example = self._parsed(record, Path(name).parent if self._files else Path())
+                if example.has_empty_answer:
                     raise VocabXError("The answer is empty, which would teach the model to say nothing.")
+            except AmbiguousLabelError as error:
+                raise VocabXError(f"{name}, {place}: {error}") from error
             except VocabXError as error:
                 advice = f" {_COLUMN_FLAGS} {_CHAT_FLAG}." if isinstance(error, UnknownShapeError) else ""
                 yield VocabXError(f"{name}, {place}: {error}{advice}")
                 continue
-            if self.renderer and is_chat(example) and has_answer(example):
+            if self.renderer and isinstance(example, Chat) and example.has_answer:
                 self._renderer = self._renderer or self.renderer()
                 try:
                     self._renderer.check(example)
@@ -149,23 +148,31 @@ class Source:
                 "Check the name, --data-config and --split."
             ) from error
 
-    def _is_header(self, names: list[str]) -> bool:
-        shapes = [*SHAPES, {"prompt"}, {"instruction"}] if self.prompts_alone else SHAPES
-        named = [set(map(_folded, self.columns.values()))]
-        return any(shape <= set(map(_folded, names)) for shape in (named if self.columns else shapes))
+    def _is_header(self, names: Iterable[str]) -> bool:
+        """`names` may be an object, whose values then help to tell its format."""
+        row = {_folded(name): names[name] if isinstance(names, Mapping) else None for name in names}
+        if self.columns:
+            return set(map(_folded, self.columns.values())) <= row.keys()
+        return names_a_shape(row) or (self.prompts_alone and bool(row.keys() & {"prompt", "instruction"}))
 
-    def _standardised(self, record: Any) -> Example:
+    def _parsed(self, record: Any, folder: Path) -> Example:
         if isinstance(record, VocabXError):
             raise record
         if not isinstance(record, Mapping):
-            return standardise(record, chat=self.chat)
+            return parse_example(record, chat=self.chat, folder=folder)
         given = {_folded(name): value for name, value in record.items()}
         columns, others = self._chosen(given, record) if self.columns else (given, [])
-        example = standardise(columns, chat=self.chat, prompts_alone=self.prompts_alone)
-        if example.unused or others:
-            spellings = {_folded(name): name for name in record}
-            example.unused = [spellings[name] for name in (*others, *example.unused)]
-        return example
+        example = parse_example(columns, chat=self.chat, prompts_alone=self.prompts_alone, folder=folder)
+        if "label" in example.unused and "completion" in columns and as_flag(columns["label"]) is False:
+            raise AmbiguousLabelError(
+                f"`label` is {columns['label']}, which may mark an unwanted answer or name a class. To leave such "
+                "examples out, rename the column `kto_tag`. To train on them, rename it anything else, or give "
+                "--prompt-column prompt --completion-column completion."
+            )
+        if not (example.unused or others):
+            return example
+        spellings = {_folded(name): name for name in record}
+        return replace(example, unused=[spellings.get(name, name) for name in (*others, *example.unused)])
 
     def _chosen(self, given: dict[str, Any], record: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
         """The columns that the user has named, under our names, and the names of those that are then not read."""
@@ -174,16 +181,28 @@ class Source:
             if given.get(named[ours]) is None:
                 raise VocabXError(f"There is no value in a column {theirs!r}. The columns are {list(record)}.")
         rest = {name: value for name, value in given.items() if name not in named.values() and value not in (None, "")}
-        is_flag = isinstance(rest.get("label"), (bool, str)) and not str(rest["label"]).strip()[:1].isdigit()
-        companions = {name: rest.pop(name) for name in (*_COMPANIONS, *["label"] * is_flag) if name in rest}
+        companions = {name: rest.pop(name) for name in _COMPANIONS if name in rest}
         return {ours: given[theirs] for ours, theirs in named.items()} | companions, list(rest)
 
 
 def rows_of(data_set: Any) -> Iterator[Any]:
-    """The examples of a `datasets` data set, without the nulls that Arrow fills in."""
+    """The rows of a `datasets` data set, without the nulls that Arrow fills in."""
     features = getattr(data_set, "features", None)
-    schema = features.arrow_schema if features else None
-    return (from_arrow(row, schema) for row in data_set) if schema else iter(data_set)
+    if not features:
+        return iter(data_set)
+    schema = features.arrow_schema
+    return (from_arrow(row, schema) for row in with_encoded_images(data_set))
+
+
+def with_encoded_images(data_set: Any) -> Any:
+    """A view of a data set that does not decode its images at each reading."""
+    from datasets import Image, List
+
+    features = getattr(data_set, "features", None) or {}
+    for name, encoded in (("image", Image(decode=False)), ("images", List(Image(decode=False)))):
+        if features.get(name) in (Image(), List(Image())):
+            data_set = data_set.cast_column(name, encoded)
+    return data_set
 
 
 def _folded(name: str) -> str:

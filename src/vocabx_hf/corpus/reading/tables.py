@@ -15,7 +15,7 @@ from vocabx_hf.errors import VocabXError, first_line
 
 Record = tuple[str, Any]
 """A place, such as `line 3`, and the example there, or the VocabXError that says why there is none."""
-IsHeader = Callable[[list[str]], bool]
+IsHeader = Callable[[Iterable[str]], bool]
 
 _MAX_TITLE_LINES = 20
 _DELIMITERS = ",\t;|"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from vocabx_hf.corpus.examples.shapes import Example, has_answer, is_chat, messages_of
+from vocabx_hf.corpus.examples.example import Chat, Example, Pair
 from vocabx_hf.errors import VocabXError
 from vocabx_hf.report import printable
 
@@ -23,15 +23,15 @@ class Tally:
         self.n_examples += 1
         self._has_pairs |= example.is_preferred
         self._unused.update(dict.fromkeys(example.unused))
-        if not has_answer(example):
+        if not example.has_answer:
             self.n_unwanted += example.is_unwanted
             self.n_unanswered += not example.is_unwanted
             return False
-        if is_chat(example):
-            self._n_unasked += any(turn["role"] == "user" and not turn["content"] for turn in messages_of(example))
-        elif "completion" in example:
-            self._n_unasked += not example["prompt"].strip()
-            seam = example["prompt"][-1:] + example["completion"][:1]
+        if isinstance(example, Chat):
+            self._n_unasked += any(turn["role"] == "user" and not turn["content"] for turn in example.messages)
+        elif isinstance(example, Pair) and example.completion is not None:
+            self._n_unasked += not example.prompt.strip()
+            seam = example.prompt[-1:] + example.completion[:1]
             self._n_plain += 1
             self._n_run_together += len(seam.strip()) == 2 and seam[0] not in ">]=(：" and seam[1] != "<"
         return True
@@ -49,10 +49,6 @@ class Tally:
             yield "the examples are preference pairs: `chosen` is the answer, and `rejected` is not trained on."
         if self._unused:
             yield f"these columns are not read: {self._listed()}. {advice}"
-        if self.n_unwanted:
-            yield f"{self.n_unwanted:,} of {self.n_examples:,} examples are marked as unwanted, and are left out."
-        if self.n_unanswered:
-            yield f"{self.n_unanswered:,} of {self.n_examples:,} chats have no answer to train on, and are left out."
         if self._n_unasked:
             yield f"{self._n_unasked:,} of {self.n_examples:,} examples have an empty prompt or user turn. Check them."
         if self._n_run_together > self._n_plain / 2:
@@ -60,6 +56,12 @@ class Tally:
                 "nothing separates the prompts from their answers, so the model cannot tell where a prompt ends. "
                 f"{chat_advice}, or end each prompt with a line break."
             )
+
+    def left_out(self) -> Iterator[str]:
+        if self.n_unwanted:
+            yield f"{self.n_unwanted:,} of {self.n_examples:,} examples are marked as unwanted, and are left out."
+        if self.n_unanswered:
+            yield f"{self.n_unanswered:,} of {self.n_examples:,} chats have no answer to train on, and are left out."
 
     def _listed(self) -> str:
         more = f" and {len(self._unused) - 30:,} more" if len(self._unused) > 30 else ""

@@ -10,6 +10,8 @@ from dataclasses import dataclass
 class Document:
     parts: tuple[tuple[str, str], ...]
     """(role, text) in order. An assistant part is one whole answer, with its end-of-turn token."""
+    image_digests: tuple[str, ...] = ()
+    """They tell apart examples that have one text and other images."""
 
     @property
     def text(self) -> str:
@@ -30,4 +32,4 @@ class Document:
         return self.parts[0][0] == "text"
 
     def map(self, change: Callable[[str], str]) -> Document:
-        return Document(tuple((role, change(text)) for role, text in self.parts))
+        return Document(tuple((role, change(text)) for role, text in self.parts), self.image_digests)

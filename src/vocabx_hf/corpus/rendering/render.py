@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from os.path import commonprefix
-from typing import Any
+from typing import Any, NamedTuple
 
-from vocabx_hf.corpus.examples.messages import STANDARD_KEYS, Message, is_answer, reasoning_of, text_of
-from vocabx_hf.corpus.examples.shapes import Example, first_answer, is_chat, messages_of, standardise
+from vocabx_hf.corpus.examples.example import Chat, Example, Pair
+from vocabx_hf.corpus.examples.images import Picture
+from vocabx_hf.corpus.examples.messages import STANDARD_KEYS, Message, reasoning_of, text_of
 from vocabx_hf.corpus.rendering.document import Document
 from vocabx_hf.corpus.rendering.template import ChatTemplate
 from vocabx_hf.corpus.rendering.turns import RenderedChat
@@ -19,6 +20,16 @@ from vocabx_hf.tokenizer.patterns import trie
 _LONE_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
+class Question(NamedTuple):
+    """What a model is asked, as it would be served today."""
+
+    prompt: str
+    is_chat: bool
+    """Whether the prompt has been through the chat template, and so gets no more special tokens."""
+    reference: str = ""
+    images: Sequence[Picture] = ()
+
+
 class Renderer(ChatTemplate):
     def __init__(self, tokenizer: Any, *, today: bool = False) -> None:
         super().__init__(tokenizer, today=today)
@@ -26,15 +37,14 @@ class Renderer(ChatTemplate):
         self._drops_reasoning = False
         self._checked: set[int] = set()
 
-    def render(self, example: Any) -> Document:
-        example = standardise(example)
-        if "text" in example:
-            document = Document((("text", self.without_bos(example["text"])),))
-        elif is_chat(example):
+    def render(self, example: Example) -> Document:
+        if isinstance(example, Chat):
             document = self._render_chat(example)
+        elif isinstance(example, Pair):
+            answer = [] if example.completion is None else [("assistant", example.completion)]
+            document = Document((("user", self.without_bos(example.prompt)), *answer))
         else:
-            answer = [("assistant", example["completion"])] if "completion" in example else []
-            document = Document((("user", self.without_bos(example["prompt"])), *answer))
+            document = Document((("text", self.without_bos(example.texts()[0])),))
         return document.map(_without_surrogates)
 
     def without_bos(self, text: str) -> str:
@@ -46,13 +56,13 @@ class Renderer(ChatTemplate):
         tokenizer = self._tokenizer
         return tokenizer.bos_token if tokenizer.encode("a")[:1] == [tokenizer.bos_token_id] else ""
 
-    def check(self, example: Example) -> None:
+    def check(self, example: Chat) -> None:
         """Raise if the template cannot write a chat. Only the first with each pattern of turns is rendered."""
         turns = (
             (turn["role"], len(turn.get("tool_calls", ())), bool(turn["content"]), type(turn["content"]), *turn)
-            for turn in messages_of(example)
+            for turn in example.messages
         )
-        pattern = hash((*example, *turns))
+        pattern = hash((example.n_prompt is None, *example.keywords, *turns))
         if pattern not in self._checked:
             self._render_chat(example)
             self._checked.add(pattern)
@@ -72,11 +82,9 @@ class Renderer(ChatTemplate):
             )
         return notices
 
-    def spells_special_token(self, example: Any) -> bool:
-        """Whether a standardised example's own text holds a special token, which is then read as that token."""
-        values = [example[name] for name in ("text", "prompt", "completion", "messages") if name in example]
-        texts = (text for value in values for text in ([value] if isinstance(value, str) else map(text_of, value)))
-        return any(map(self._special.search, texts))
+    def spells_special_token(self, example: Example) -> bool:
+        """Whether an example's own text holds a special token, which is then read as that token."""
+        return any(map(self._special.search, example.texts()))
 
     @cached_property
     def _special(self) -> re.Pattern[str]:
@@ -87,43 +95,42 @@ class Renderer(ChatTemplate):
     def _as_served(self) -> Renderer:
         return Renderer(self._tokenizer, today=True) if self.prints_date and not self._today else self
 
-    def last_question(self, example: Any) -> tuple[str, str, bool] | None:
-        """(prompt as it would be served today, expected answer, whether it is a chat), if there is an answer."""
-        document, chat = self._as_served.render(example), is_chat(example)
-        for start, end in document.answers()[-1:]:
-            answer = document.text[start:end]
-            endings = (self.end_of_turn, *self.endings) if chat else (self._tokenizer.eos_token or "",)
-            ending = next(filter(answer.endswith, endings), "")
-            return document.text[:start], answer.removesuffix(ending), chat
-        return None
+    def question(self, example: Example) -> Question:
+        """The prompt of an example's last answer, with that answer; or else all of the example as a prompt."""
+        is_chat = isinstance(example, Chat)
+        if isinstance(example, Chat) and not example.has_answer:
+            asked = example.unanswered()
+            prompt = self._as_served.apply(asked.messages, True, **asked.keywords)
+            return Question(_without_surrogates(prompt), True, "", asked.images)
+        document = self._as_served.render(example)
+        if not document.answers():
+            return Question(document.text, is_chat)
+        start, end = document.answers()[-1]
+        answer = document.text[start:end]
+        endings = (self.end_of_turn, *self.endings) if is_chat else (self._tokenizer.eos_token or "",)
+        ending = next(filter(answer.endswith, endings), "")
+        return Question(document.text[:start], is_chat, answer.removesuffix(ending), example.pictures)
 
-    def prompt(self, example: Any) -> tuple[str, bool]:
-        """(the text to generate from today, whether it is a chat), for an example with an answer or without."""
-        example = standardise(example, prompts_alone=True)
-        if question := self.last_question(example):
-            return question[0], question[2]
-        if not is_chat(example):
-            return self.render(example).text, False
-        messages = list(messages_of(example))
-        while len(messages) > 1 and messages[-1]["role"] == "assistant":  # An unwanted answer.
-            messages.pop()
-        return _without_surrogates(self._as_served.apply(messages, True, **_keywords(example))), True
-
-    def _render_chat(self, example: Mapping[str, Any]) -> Document:
-        messages, keywords = messages_of(example), _keywords(example)
+    def _render_chat(self, example: Chat) -> Document:
+        messages, keywords = example.messages, example.keywords
+        if example.images and not self.writes_images:
+            raise VocabXError(
+                f"The example holds the image {example.images[0]}, and this model's chat template has no place for "
+                "one. Use a model that reads images, or take them out of the data."
+            )
         chat = RenderedChat(self, messages, keywords)
         text = chat.text
         # Earlier answers inside a `prompt` are read, not written, so they cost what user text costs.
-        n_read = first_answer(example)
+        written = set(example.answer_numbers)
         parts: list[tuple[str, str]] = []
         done = n_done = 0
         for i, start, end in chat.answers():
-            if i >= n_read and is_answer(messages[i]):
+            if i in written:
                 parts += _prompt_parts(text[done:start], messages[n_done:i], opening=not done)
                 parts.append(("assistant", text[start:end]))
                 done, n_done = end, i + 1
         parts += _prompt_parts(text[done:], messages[n_done:], opening=not done)
-        if example.get("tools"):
+        if example.tools:
             without_tools = self.apply(messages, False, **{**keywords, "tools": None})
             if without_tools == text:
                 raise VocabXError(
@@ -133,12 +140,8 @@ class Renderer(ChatTemplate):
             parts[:1] = _with_tools_apart(parts[0], without_tools, text)
         self._keys.update(*(message for message in messages if len(message) > 2 and message["role"] != "tool"))
         self._drops_reasoning |= reasoning_of(messages[-1]) not in text
-        return Document(tuple(part for part in parts if part[1]))
-
-
-def _keywords(example: Mapping[str, Any]) -> dict[str, Any]:
-    keywords = dict(example.get("chat_template_kwargs") or {})
-    return {**keywords, "tools": example["tools"]} if example.get("tools") else keywords
+        digests = tuple(picture.digest for picture in example.images)
+        return Document(tuple(part for part in parts if part[1]), digests)
 
 
 def _without_surrogates(text: str) -> str:

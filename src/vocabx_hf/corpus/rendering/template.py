@@ -9,7 +9,7 @@ from contextlib import suppress
 from datetime import datetime
 from functools import cached_property
 from os.path import commonprefix
-from typing import Any
+from typing import Any, NamedTuple
 
 from vocabx_hf.corpus.examples.messages import Message, calls_of
 from vocabx_hf.errors import VocabXError, first_line
@@ -26,10 +26,18 @@ _FIXED_CLOCK = (
 _QUESTION, _ANSWER, _NEXT = "VocabXQuestion", "VocabXAnswer", "VocabXNext"
 _ASKED: list[Message] = [{"role": "user", "content": _QUESTION}]
 _ANSWERED = [*_ASKED, {"role": "assistant", "content": _ANSWER}]
+_MAX_HEADER = 24
 _ARGUMENTS = {"key": _ANSWER}
 _CALL = {"id": "call00001", "type": "function", "function": {"name": "f", "arguments": _ARGUMENTS}}
 _CALLED = [*_ASKED, {"role": "assistant", "content": "", "tool_calls": [_CALL]}]
 _RESULT = {"role": "tool", "content": _NEXT, "name": "f", "tool_call_id": _CALL["id"]}
+
+
+class Header(NamedTuple):
+    text: str
+    follows_added_token: bool
+    takes_line_breaks: bool = False
+    """Whether those that start the message stay with it, as in the base. A processor writes some before an image."""
 
 
 class ChatTemplate:
@@ -46,9 +54,9 @@ class ChatTemplate:
                 "The examples are chats, but the tokenizer has no chat template. Use the model's instruct "
                 "version, or pass chat_template= (--chat-template FILE on the command line)."
             )
-        return self._apply(self.fitted(messages), prompt, **keywords)
+        return self.apply_unchanged(self.fitted(messages), prompt, **keywords)
 
-    def _apply(self, messages: Sequence[Message], prompt: bool = False, **keywords: Any) -> str:
+    def apply_unchanged(self, messages: Sequence[Message], prompt: bool = False, **keywords: Any) -> str:
         try:
             if self.prints_date and not self._today:
                 keywords["chat_template"] = _FIXED_CLOCK + self._tokenizer.get_chat_template(
@@ -93,7 +101,7 @@ class ChatTemplate:
 
     def _writes(self, messages: Sequence[Message], text: str) -> bool:
         with suppress(VocabXError):
-            return text in self._apply(messages)
+            return text in self.apply_unchanged(messages)
         return False
 
     def _after(self, words: str, messages: Sequence[Message], prompt: bool = False, **keywords: Any) -> str:
@@ -107,6 +115,16 @@ class ChatTemplate:
         """Whether the template may write today's date. Some do so only with tools, or with no system turn."""
         return "strftime_now" in str(self._tokenizer.chat_template)
 
+    @cached_property
+    def writes_images(self) -> bool:
+        """Whether an image part becomes a placeholder. A text model's template fails, drops it, or prints the list."""
+        words = {"type": "text", "text": _QUESTION}
+        with suppress(VocabXError):
+            without = self.apply([{"role": "user", "content": [words]}])
+            text = self.apply([{"role": "user", "content": [{"type": "image"}, words]}])
+            return _QUESTION in text and text != without and "'type'" not in text
+        return False
+
     def reads(self, key: str) -> bool:
         """Whether a value under this key of a message changes what the template writes."""
         for chat in (_ANSWERED, [{"role": "system", "content": "?"}, *_ANSWERED]):
@@ -116,14 +134,33 @@ class ChatTemplate:
         return False
 
     @cached_property
-    def headers(self) -> list[tuple[str, bool]]:
-        """What ends a generation prompt, thinking on and off, and whether an added token comes just before."""
+    def headers(self) -> list[Header]:
+        """Each role's header, the assistant's with thinking on and off."""
         headers = set()
         for keywords in ({}, {"enable_thinking": True}, {"enable_thinking": False}):
             tail = self._after(_QUESTION, _ASKED, True, **keywords)
             ends = [tail.rindex(token) + len(token) for token in self._added if token in tail]
-            headers.add((tail[max(ends) :], True) if ends else (tail.rstrip(" "), False))
-        return sorted(header for header in headers if header[0])
+            headers.add(Header(tail[max(ends) :], True) if ends else Header(tail.rstrip(" "), False))
+        others = {header for header in self._other_headers() if all(header.text != own.text for own in headers)}
+        return sorted(header for header in headers | others if header.text)
+
+    def _other_headers(self) -> set[Header]:
+        """Those of the user's, the system's and a tool's turns, by which some trainers find what to mask."""
+        leads = [self._after(_ANSWER, [*_ANSWERED, {"role": "user", "content": _NEXT}]).removeprefix(self.end_of_turn)]
+        for chat in ([{"role": "system", "content": _NEXT}, *_ASKED], [*_CALLED, _RESULT]):
+            with suppress(VocabXError):
+                lead, found, _ = self.apply(chat).partition(_NEXT)
+                if found and any(token in lead for token in self._added):
+                    leads.append(lead)
+
+        headers = set()
+        for lead in leads:
+            ends = [lead.rindex(token) + len(token) for token in self._added if token in lead]
+            header = lead[max(ends, default=0) :].rstrip(" ")
+            # A bare line break also follows a call's opening tag, and a long text is a preamble, not a header.
+            if any(map(str.isalpha, header)) and len(header) <= _MAX_HEADER:
+                headers.add(Header(header, bool(ends), header.endswith("\n")))
+        return headers
 
     @cached_property
     def marker(self) -> re.Pattern[str]:

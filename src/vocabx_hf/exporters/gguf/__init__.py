@@ -5,21 +5,22 @@ from __future__ import annotations
 import sys
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 from vocabx_hf.errors import MissingExtraError, VocabXError
 from vocabx_hf.exporters import ExportRequest
 from vocabx_hf.exporters.gguf import modelfile
-from vocabx_hf.exporters.gguf.prompts import made_up_prompts, read_prompts
+from vocabx_hf.exporters.gguf.prompts import Prompt, made_up_prompts, read_prompts
 from vocabx_hf.exporters.gguf.splitting import Splitting, choose_splitting
-from vocabx_hf.folders import atomic_write, has_weights
+from vocabx_hf.folders import has_weights
+from vocabx_hf.folders.writing import atomic_write
 from vocabx_hf.progress import warn
 from vocabx_hf.publish.verify import assert_valid
-from vocabx_hf.registry import LLAMA_CPP
 from vocabx_hf.tokenizer.loading import load_tokenizer, repo_config
-from vocabx_hf.tokenizer.manifest import MANIFEST_KEY, manifest_of
+from vocabx_hf.tokenizer.manifest import ANY_SPLIT_KEY, MANIFEST_KEY, is_adapted, manifest_of
 
 DTYPES = ("f16", "q8_0")
-_RETRAIN = f"Train with runtime={LLAMA_CPP!r} (--runtime {LLAMA_CPP}), under which the two always agree"
+_RETRAIN = "Pass --data with your own prompts, or train again with the callback, which teaches llama.cpp's split too"
 
 
 def export(request: ExportRequest) -> None:
@@ -40,8 +41,7 @@ def export(request: ExportRequest) -> None:
         assert_valid(folder)
 
     prompts = read_prompts(request.data, tokenizer) if request.data else made_up_prompts(tokenizer)
-    splitting = choose_splitting(tokenizer, prompts, representative=bool(request.data))
-    _tell_differences(splitting, request, manifest_of(tokenizer))
+    splitting = _splitting(tokenizer, prompts, request, bool(config.get(MANIFEST_KEY, {}).get(ANY_SPLIT_KEY)))
 
     model = load_model(str(folder), "auto")
     output.parent.mkdir(parents=True, exist_ok=True)
@@ -74,19 +74,26 @@ def _check_paths(request: ExportRequest) -> None:
         raise VocabXError(f"{beside} is not as vocabx wrote it. Export to another folder, or pass --overwrite.")
 
 
-def _tell_differences(splitting: Splitting, request: ExportRequest, manifest: dict[str, str]) -> None:
-    """Real prompts that differ stop the export. Made-up ones can only give warning."""
-    prompts = f"prompts of {request.data}" if request.data else "made-up prompts"
-    count = f"llama.cpp would split {splitting.n_different:,} of {splitting.n_prompts:,} {prompts} differently"
+def _splitting(tokenizer: Any, prompts: list[Prompt], request: ExportRequest, reads_any_split: bool) -> Splitting:
+    """The folder's own ids if llama.cpp can be made to give them, or else a split that the model was trained on."""
+    has_data, runtime = bool(request.data), manifest_of(tokenizer).get("runtime")
+    splitting = choose_splitting(tokenizer, prompts, has_data)
+    strips = reads_any_split and not runtime and bool(splitting.n_different or not has_data)
+    if strips:
+        splitting = choose_splitting(tokenizer, prompts, has_data, stripped=True)
+
+    which = f"prompts of {request.data}" if has_data else "made-up prompts"
+    count = f"llama.cpp would split {splitting.n_different:,} of {splitting.n_prompts:,} {which} differently"
+    count += " from how the model was trained to read them" if strips else ""
     if not splitting.n_different:
         print(f"{count}.", file=sys.stderr)
+    elif not has_data and (strips or runtime or not is_adapted(tokenizer)):
+        # The base model differs there too: llama.cpp does not normalise accents, for one.
+        warn(f"{count}: {splitting.example}. They are awkward on purpose. Pass --data to check your own.")
     else:
-        fault = (
-            f"{count} from the folder's tokenizer: {splitting.example}. Answers to those may get worse, with no error"
-        )
-        advice = "Check the special tokens around that text" if manifest.get("runtime") else _RETRAIN
-        if request.data and not request.allow_mismatch:
+        fault = f"{count}: {splitting.example}. Answers to those may get worse, with no error"
+        advice = "Check the special tokens around that text" if strips or runtime else _RETRAIN
+        if not request.allow_mismatch:
             raise VocabXError(f"{fault}. {advice}; or pass --allow-mismatch, and measure with `vocabx bench`.")
         warn(f"{fault}. {advice}.")
-    if not (request.data or manifest.get("runtime")):
-        warn("Your own prompts were not checked. Pass --data to fit the file to them, and to count those that differ.")
+    return splitting

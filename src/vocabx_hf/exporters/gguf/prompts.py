@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from vocabx_hf.corpus.examples.shapes import is_chat
 from vocabx_hf.corpus.reading.sources import Source
 from vocabx_hf.corpus.rendering.render import Renderer
 from vocabx_hf.errors import VocabXError
@@ -26,12 +25,12 @@ def read_prompts(data: str, tokenizer: Any) -> list[Prompt]:
     """What comes before each example's last answer. Plain text counts whole."""
     renderer, n_characters = Renderer(tokenizer), 0
     prompts: list[Prompt] = []
-    for example in Source(data, split="test"):
+    for example in Source(data, split="test", prompts_alone=True):
         if n_characters > MAX_CHARACTERS:
             warn(f"Only the first {len(prompts):,} prompts of {data} are checked.")
             break
-        question = renderer.last_question(example)
-        prompts.append(Prompt(question[0] if question else renderer.render(example).text, is_chat(example)))
+        question = renderer.question(example)
+        prompts.append(Prompt(question.prompt, question.is_chat))
         n_characters += len(prompts[-1].text)
     if not prompts:
         raise VocabXError(f"{data} holds no examples. Give --data a file of the prompts that the model will get.")

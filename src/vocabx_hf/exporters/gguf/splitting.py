@@ -13,6 +13,7 @@ from vocabx_hf.report import visible
 from vocabx_hf.tokenizer.checks import spans_of
 from vocabx_hf.tokenizer.llama_cpp import WORD_SPLITTERS, LlamaCppTokenizer, WordSplitter, find_literals, longest_first
 from vocabx_hf.tokenizer.manifest import manifest_of
+from vocabx_hf.tokenizer.pieces import without_macros
 from vocabx_hf.tokenizer.probes import probe_texts
 
 _N_PROBES = 300
@@ -32,15 +33,22 @@ class Splitting:
     """The first difference, in words."""
 
 
-def choose_splitting(tokenizer: Any, prompts: Sequence[Prompt], representative: bool) -> Splitting:
-    """`representative` says that the prompts are like those to be served, so that the choice may follow them."""
+def choose_splitting(
+    tokenizer: Any, prompts: Sequence[Prompt], representative: bool, stripped: bool = False
+) -> Splitting:
+    """`representative` says that the prompts are like those to be served, so that the choice may follow them.
+
+    With `stripped`, the aim is not the folder's ids but those of the base's word pattern, with no literals.
+    """
     backend = tokenizer.backend_tokenizer
     backend.no_truncation()
     backend.no_padding()
     if (kind := type(backend.model).__name__) != "BPE":
         raise VocabXError(f"This tokenizer is {kind}, which llama.cpp would not split alike. Use method='vocabx'.")
     vocabulary, texts = LlamaCppTokenizer(backend), [prompt.text for prompt in prompts]
-    literals = _choose_literals(tokenizer, vocabulary, texts if representative else [])
+    literals = {} if stripped else _choose_literals(tokenizer, vocabulary, texts if representative else [])
+    targets = [without_macros(tokenizer, whole_words) for whole_words in (False, True)] if stripped else [backend]
+    backend = targets[0]
     splitter = _choose_splitter(backend, vocabulary, literals, texts[:_N_TRIAL_PROMPTS] if representative else [])
 
     expected = [backend.encode(prompt.text, add_special_tokens=not prompt.chat).ids for prompt in prompts]
@@ -51,7 +59,7 @@ def choose_splitting(tokenizer: Any, prompts: Sequence[Prompt], representative: 
     for prompt, ours, theirs in zip(prompts, expected, vocabulary.encode(texts, splitter, literals), strict=True):
         if adds_bos and not (prompt.chat and theirs[:1] == bos):  # The server takes a template's own BOS off.
             theirs = bos + theirs
-        if ours != theirs:
+        if all(each.encode(prompt.text, add_special_tokens=not prompt.chat).ids != theirs for each in targets):
             different.append((ours, theirs))
     example = _describe(tokenizer, *different[0]) if different else ""
     return Splitting(vocabulary, splitter, literals, adds_bos, len(prompts), len(different), example)

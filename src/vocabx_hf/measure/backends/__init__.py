@@ -73,5 +73,10 @@ class Backend(Protocol):
     def close(self) -> None: ...
 
 
-def outcome_of(text: str, truncated: bool) -> str:
-    return "truncated" if truncated else "complete" if text.strip() else "empty"
+def outcome_of(text: str, finish_reason: str) -> str:
+    """Any end but a known stop, such as vLLM's `abort`, `error` and `repetition`, leaves the answer unfinished."""
+    if finish_reason == "length":
+        return "truncated"
+    if finish_reason not in ("stop", "eos", "eos_token", "stop_sequence", "tool_calls", "function_call"):
+        return "failed"
+    return "complete" if text.strip() else "empty"

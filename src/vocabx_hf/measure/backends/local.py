@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import resource
 import sys
 import time
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
+import psutil
 import torch
 from transformers import AutoConfig
 
@@ -35,7 +35,7 @@ class LocalBackend:
             device, peak = torch.cuda.get_device_name(), torch.cuda.max_memory_allocated()
         else:
             device = f"CPU, {torch.get_num_threads()} threads"
-            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+            peak = _peak_memory()
         try:
             release = version(self.package)
         except PackageNotFoundError:  # A build under another name.
@@ -57,3 +57,11 @@ class LocalBackend:
 
     def close(self) -> None:
         pass
+
+
+def _peak_memory() -> int:
+    if sys.platform == "win32":
+        return psutil.Process().memory_info().peak_wset
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -10,20 +10,22 @@ from typing import Any, cast
 from urllib.parse import urlsplit
 
 import openai
-from tenacity import Retrying, retry_if_exception_type, stop_after_attempt, wait_chain, wait_fixed
+from tenacity import RetryCallState, Retrying, retry_if_exception_type, stop_after_attempt
 
 from vocabx_hf.errors import VocabXError, first_line
 from vocabx_hf.measure.backends import Batch, Completion, Request, outcome_of
 from vocabx_hf.progress import warn
 
 RETRY_SECONDS = (2, 6, 18)
+_MAX_WAIT_SECONDS = 300
 # vLLM and SGLang apply the penalty in a folder's generation_config.json unless they are sent one. llama.cpp has
 # another name for it.
 _NO_PENALTY = {"repetition_penalty": 1.0, "repeat_penalty": 1.0}
 
 
 class _RateLimitedError(VocabXError):
-    pass
+    seconds: float = 0
+    """What the server asked to be given."""
 
 
 class _RequestError(VocabXError):
@@ -57,7 +59,7 @@ class ServerBackend:
         """A batch that meets a rate limit is sent again whole, so that no wait is ever timed."""
         return Retrying(
             retry=retry_if_exception_type(_RateLimitedError),
-            wait=wait_chain(*map(wait_fixed, RETRY_SECONDS)),
+            wait=_wait,
             stop=stop_after_attempt(len(RETRY_SECONDS) + 1),
             reraise=True,
         )(self._run, requests)
@@ -115,7 +117,7 @@ class ServerBackend:
         n_cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
         counts = (usage["prompt_tokens"], n_cached, usage["completion_tokens"])
         whole = f"<think>{reasoning}</think>{text}" if reasoning else text
-        return Completion(outcome_of(text, finish == "length"), whole, *counts, seconds, first or seconds)
+        return Completion(outcome_of(text, finish), whole, *counts, seconds, first or seconds)
 
     def _events(self, request: Request, extras: bool) -> Iterator[dict[str, Any]]:
         extra: dict[str, Any] = _NO_PENALTY | ({"ignore_eos": True} if request.forced else {})
@@ -141,8 +143,14 @@ class ServerBackend:
     def _explained(self, path: str) -> Iterator[None]:
         try:
             yield
-        except openai.RateLimitError:
-            raise self._error("keeps limiting the rate. Lower --batch-size, or wait", _RateLimitedError) from None
+        except openai.RateLimitError as error:
+            busy = cast(
+                _RateLimitedError,
+                self._error("keeps limiting the rate. Lower --batch-size, or wait", _RateLimitedError),
+            )
+            asked = error.response.headers.get("Retry-After", "")
+            busy.seconds = min(int(asked), _MAX_WAIT_SECONDS) if asked.isdecimal() else 0
+            raise busy from None
         except (openai.AuthenticationError, openai.PermissionDeniedError):
             raise self._error("refused the API key. Set VOCABX_API_KEY") from None
         except openai.APIStatusError as error:
@@ -162,3 +170,8 @@ class ServerBackend:
     def _error(self, what: str, kind: type[VocabXError] = VocabXError) -> VocabXError:
         message = f"The server at {self._url} {what}."
         return kind(message.replace(self._key, "[key]") if self._key else message)
+
+
+def _wait(state: RetryCallState) -> float:
+    asked = cast(_RateLimitedError, state.outcome.exception()).seconds if state.outcome else 0
+    return max(RETRY_SECONDS[min(state.attempt_number, len(RETRY_SECONDS)) - 1], asked)

@@ -50,5 +50,9 @@ class TransformersBackend(LocalBackend):
             stopped = ids[-1] in stops
             text = self.tokenizer.decode(ids[: len(ids) - stopped])
             done, first = clock.seconds[len(ids) - 1], clock.seconds[0]
-            completions.append(Completion(outcome_of(text, not stopped), text, len(prompt), 0, len(ids), done, first))
+            completions.append(
+                Completion(
+                    outcome_of(text, "stop" if stopped else "length"), text, len(prompt), 0, len(ids), done, first
+                )
+            )
         return Batch(time.perf_counter() - clock.start, completions)

@@ -7,7 +7,7 @@ import time
 from itertools import count
 
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModel
 
 from vocabx_hf.errors import VocabXError
 from vocabx_hf.measure.backends import Batch, Completion, Engine, Request, Workload, outcome_of
@@ -21,6 +21,9 @@ ENVIRONMENT = {
     "VLLM_LOGGING_LEVEL": "ERROR",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
 }
+
+
+_MIN_BATCHED_TOKENS = 8_192
 
 
 class VllmBackend(LocalBackend):
@@ -39,6 +42,9 @@ class VllmBackend(LocalBackend):
             dtype=self.dtype,
             max_model_len=n_context,
             max_num_seqs=workload.batch_size,
+            # By default this follows from the two above, and vLLM refuses one below an image or a hybrid block.
+            max_num_batched_tokens=max(n_context, _MIN_BATCHED_TOKENS),
+            limit_mm_per_prompt={"image": 0, "video": 0, "audio": 0},
             kv_cache_memory_bytes=n_cache_bytes,
             enable_prefix_caching=engine.prefix_caching,
             speculative_config={**ngram, "prompt_lookup_min": 1} if engine.speculation else None,
@@ -53,7 +59,8 @@ class VllmBackend(LocalBackend):
         if self.device == "cpu":
             return 0.01
         with torch.device("meta"):
-            n_weights = AutoModelForCausalLM.from_config(self.config).num_parameters()
+            n_weights = AutoModel.from_config(AutoConfig.from_pretrained(name)).num_parameters()
+        n_weights += self.config.vocab_size * self.config.hidden_size  # The head.
         needed = n_weights * getattr(torch, self.dtype).itemsize + n_cache_bytes
         free, total = torch.cuda.mem_get_info()
         if needed > free:
@@ -85,7 +92,7 @@ class VllmBackend(LocalBackend):
                 first.setdefault(output.request_id, seconds)
                 if output.finished:
                     done[output.request_id] = Completion(
-                        outcome_of(answer.text, answer.finish_reason == "length"),
+                        outcome_of(answer.text, answer.finish_reason),
                         answer.text,
                         len(output.prompt_token_ids),
                         output.num_cached_tokens,

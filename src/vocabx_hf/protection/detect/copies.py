@@ -1,7 +1,7 @@
-"""Find the text that answers copy from their prompts, in any format.
+"""Find the words that answers copy from their prompts, in any format.
 
 A word that is in both need not be a copy: "the" is in most prompts and most answers. So a sample shows which words
-are incidental, because their being in the answer says little about their being in the prompt.
+are the model's own: those that it also writes unprompted, those that every prompt has, and the keys of its JSON.
 """
 
 from __future__ import annotations
@@ -9,16 +9,21 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from os.path import commonprefix
 
 from vocabx_hf.corpus.rendering.document import Document
 from vocabx_hf.tokenizer.patterns import UNSPACED
 
 Span = tuple[int, int]
 
-_WORD = re.compile(rf"\d+(?:[.,:/-]\d+)+|[^\W{UNSPACED[1:-1]}]+|{UNSPACED}")
+# Scripts without spaces are read in overlapping pairs of characters, since one alone says too little.
+_WORD = re.compile(rf"(\d+(?:[.,:/-]\d+)+|[^\W{UNSPACED[1:-1]}]+)|(?=({UNSPACED}{{2}})).")
+_JSON_KEY = re.compile(r'"(\w+)" ?:')
+# With fewer uses, a sample says nothing about a word.
 _MIN_USES = 5
-_MAX_REACH = 200
+# A word in lower case is the model's own if this share of its uses are unprompted. A name or a number needs half.
+_MIN_UNPROMPTED_SHARE = 0.05
+# Copying is part of the task if there is a copied word for one example in five.
+_COMMON_SHARE = 0.2
 
 
 class CopyFinder:
@@ -26,53 +31,57 @@ class CopyFinder:
         in_prompt: Counter[str] = Counter()
         in_answer: Counter[str] = Counter()
         in_both: Counter[str] = Counter()
+        as_key: Counter[str] = Counter()
         for document in sample:
-            asked = words_of(_request(document))
-            answered = {word for role, text in document.parts if role == "assistant" for word in _WORD.findall(text)}
+            answer = "\0".join(text for role, text in document.parts if role == "assistant")
+            asked, answered = _prompt_words(document), words_of(answer)
             in_prompt.update(asked)
             in_answer.update(answered)
             in_both.update(asked & answered)
-        self._incidental = {
-            word
-            for word, n in in_answer.items()
-            if n >= _MIN_USES and in_both[word] / n < max(0.5, (1 + in_prompt[word] / len(sample)) / 2 + 0.01)
-        }
-        n_copied = sum(n for word, n in in_both.items() if word not in self._incidental)
-        self.is_common = n_copied >= 0.2 * len(sample)
+            as_key.update(set(_JSON_KEY.findall(answer)))
+
+        def is_own(word: str) -> bool:
+            n_uses, n_unprompted = in_answer[word], in_answer[word] - in_both[word]
+            if as_key[word] > n_uses / 2:
+                return True
+            if word.isalpha() and word.islower() and n_unprompted >= max(_MIN_UNPROMPTED_SHARE * n_uses, 2):
+                return True
+            # Or its being in the answer takes the odds of its being in the prompt less than halfway to certainty.
+            return in_both[word] / n_uses < (1 + in_prompt[word] / len(sample)) / 2 + 0.01
+
+        self._own = {word for word, n_uses in in_answer.items() if n_uses >= _MIN_USES and is_own(word)}
+        n_copied = sum(n for word, n in in_both.items() if word not in self._own)
+        self.is_common = n_copied >= _COMMON_SHARE * len(sample)
         """Whether copying is part of the task."""
 
-    def copies(self, document: Document) -> Iterator[tuple[Span, Span]]:
-        """Each copied word, and the longest run of whole words around it that the prompt has too."""
-        text, request = document.text, _request(document)
-        asked: set[str] | None = None
+    def copies(self, document: Document) -> Iterator[Span]:
+        text, asked = document.text, _prompt_words(document)
         for start, end in document.answers():
-            reached = (0, 0)
             for match in _WORD.finditer(text, start, end):
-                if match[0] in self._incidental:
-                    continue
-                asked = words_of(request) if asked is None else asked
-                if match[0] in asked:
-                    if match.end() > reached[1]:
-                        reached = _run_around(text[start:end], match.start() - start, request, match[0], start)
-                    yield match.span(), reached
+                word = match[1] or match[2]
+                if word in asked and word not in self._own:
+                    yield match.start(), match.start() + len(word)
 
 
 def words_of(text: str) -> set[str]:
-    return set(_WORD.findall(text))
+    return set(words_in_order(text))
 
 
-def _request(document: Document) -> str:
-    return "\0".join(text for role, text in document.parts if role in ("user", "tool"))
+def words_in_order(text: str) -> list[str]:
+    return [spaced or unspaced for spaced, unspaced in _WORD.findall(text)]
 
 
-def _run_around(answer: str, at: int, request: str, word: str, offset: int) -> Span:
-    source = request.rfind(word)
-    behind = (text[max(place - _MAX_REACH, 0) : place][::-1] for text, place in ((answer, at), (request, source)))
-    start = at - len(commonprefix(list(behind)))
-    end = at + len(
-        commonprefix([answer[at : at + _MAX_REACH + len(word)], request[source : source + _MAX_REACH + len(word)]])
-    )
-    words = [
-        m.span() for m in _WORD.finditer(answer, max(start - 1, 0), end + 1) if start <= m.start() and m.end() <= end
-    ]
-    return offset + min([at, *(a for a, _ in words)]), offset + max([at + len(word), *(b for _, b in words)])
+def may_be_name(text: str) -> bool:
+    """Whether it starts with a capital, or with a letter of a script that has none.
+
+    >>> [may_be_name(text) for text in ("Ana", "王小明", "table", "42")]
+    [True, True, False, False]
+    """
+    return text[:1].isalpha() and not text[:1].islower()
+
+
+def _prompt_words(document: Document) -> set[str]:
+    """An answer may mend the case of a name, or take one from a system prompt that describes the customer."""
+    request = words_of("\0".join(text for role, text in document.parts if role in ("user", "tool")))
+    system = words_of("\0".join(text for role, text in document.parts if role == "system"))
+    return request | {word.title() for word in request} | set(filter(may_be_name, system))

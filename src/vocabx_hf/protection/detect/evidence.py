@@ -11,6 +11,7 @@ import regex
 
 from vocabx_hf.corpus.rendering.document import Document
 from vocabx_hf.protection.answer_formats.interface import AnswerFormat, Value
+from vocabx_hf.protection.detect.copies import may_be_name
 from vocabx_hf.protection.detect.pii import private_spans
 from vocabx_hf.protection.detect.scanning import AnswerScanner
 from vocabx_hf.report.sections import Kind
@@ -32,11 +33,15 @@ _DATE_OR_TIME = regex.compile(
 class Evidence:
     seen: Counter[tuple[AnswerFormat, str, str]] = field(default_factory=Counter)
     by_place: Counter[tuple[int, str]] = field(default_factory=Counter)
+    n_examples: Counter[str] = field(default_factory=Counter)
+    """By value."""
     n_copied: int = 0
     n_offered: int = 0
     """Uses where the prompt holds another of the key's values too: it lists the options."""
     n_enumerated: int = 0
     """Uses where a schema in the prompt gives the key an `enum`."""
+    toolsets: Counter[int] = field(default_factory=Counter)
+    """Uses where the value is the name of one of the example's tools, by a hash of those tools."""
     settings: dict[str, tuple[str, int]] = field(default_factory=dict)
     """For each value that could be a decision: the text around its first use, and its place in that."""
     last_other: str = ""
@@ -73,14 +78,21 @@ def gather(documents: Iterable[Document], scanner: AnswerScanner) -> dict[str, E
         asked = (text[a:b] for name, a, b in document.spans() if name in ("user", "tool") and a >= first_user)
         instructions, request = text[:first_user], "".join(asked).casefold()
         enumerated = set(_ENUM.findall(text)) if '"enum"' in text else ()
+        tools = "".join(part for role, part in document.parts[:3] if role == "tool")
         places: Counter[str] = Counter()
+        in_example: set[tuple[str, str]] = set()
         for origin, value in scanner.values(document):
             if document.is_plain:
                 at = origin + value.start
                 request = text[max(at - _PLAIN_CONTEXT, 0) : at].casefold()
             evidence[value.key].add(value, places[value.key], request, instructions)
             evidence[value.key].n_enumerated += value.key.rpartition(".")[2] in enumerated
+            if f'"name": "{value.text}"' in tools:
+                evidence[value.key].toolsets[hash(tools)] += 1
             places[value.key] += 1
+            if (value.key, value.text) not in in_example:
+                in_example.add((value.key, value.text))
+                evidence[value.key].n_examples[value.text] += 1
             if value.text not in (settings := evidence[value.key].settings) and len(settings) <= MAX_DECISIONS:
                 start = max((at := origin + value.start) - _SETTING, 0)
                 settings[value.text] = text[start : at + _SETTING], at - start
@@ -92,6 +104,9 @@ def classify_key(found: Evidence, bare: bool) -> tuple[Kind, str]:
     n_uses = values.total()
     if found.n_enumerated >= 0.8 * n_uses and len(values) <= MAX_DECISIONS:
         return "decision", "a schema in the prompt lists its values"
+    # A model that only ever wrote a name as one token could not call a tool that training never showed.
+    if len(found.toolsets) > 1 and len(values) > 1 and found.toolsets.total() >= 0.8 * n_uses:
+        return "copy", "the names of tools that differ between examples"
     if len(values) == 1:
         return "structure", "always the same value"
     places = Counter(place for place, _ in found.by_place)
@@ -116,6 +131,10 @@ def classify_key(found: Evidence, bare: bool) -> tuple[Kind, str]:
             return "copy", f"numbers, {copied:.0%} of which occur in the prompt"
         if not _is_scale(values):
             return "copy", "numbers that are no small scale, so left as the base splits them"
+    # A few customers may fill a small data set, and their names are no labels.
+    n_names = sum(n for text, n in values.items() if may_be_name(text) and not text.isupper())
+    if copied >= 0.8 and not offered and n_names >= 0.8 * n_uses:
+        return "copy", f"names, {copied:.0%} of which occur in the prompt"
     if closed and (offered or copied < 0.5 or len(values) <= _FEW_VALUES):
         return "decision", f"{len(values):,} values in {n_uses:,} uses, {novelty:.0%} of them seen once"
     if copied >= 0.5:

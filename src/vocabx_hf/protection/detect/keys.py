@@ -26,6 +26,8 @@ from vocabx_hf.protection.detect.scanning import AnswerScanner, with_paths
 from vocabx_hf.report.sections import Kind
 
 MAX_DECISION_BYTES = 200
+# What one example alone holds may be private, so it is written neither into the tokenizer nor into the report.
+MIN_PUBLIC_EXAMPLES = 2
 _MAX_KEYS = 256
 _MIN_PLAIN_SHARE, _MIN_CHOICE_SHARE, _MIN_PATH_SHARE = 0.5, 0.1, 0.05
 # Formats and choices are found in a sample. Of a long answer, the two ends are searched.
@@ -83,7 +85,8 @@ def find_protections(
     # In plain text a request cannot be told from its answer, so it is searched only if it shows no known format.
     choices = [] if all_plain and "decision" in kinds.values() else _choices(sample, scanner, kinds, all_plain)
     for choice in choices:
-        choice.key += " (choice)" * (choice.key in evidence)
+        if choice.key in evidence:  # A real key has this name.
+            choice.key += " (choice)"
     scanner = replace(scanner, choices=choices)
 
     # Most plain text has no format, and the sample shows that.
@@ -113,7 +116,7 @@ def _ambiguous_paths(sample: Iterable[Document], scanner: AnswerScanner) -> froz
 def _choices(
     sample: Sequence[Document], scanner: AnswerScanner, kinds: Mapping[str, Kind], plain: bool
 ) -> list[Choice]:
-    """Search the answers, with JSON's keys and the values that are accounted for masked."""
+    """Search the answers, with JSON and the values that are accounted for masked."""
     answers, n_characters = [], 0
     for document in sample:
         masked = MASK.join(_masked(answer, scanner, kinds) for _, answer in scanner.answers(document) if answer.strip())
@@ -129,12 +132,10 @@ def _masked(answer: str, scanner: AnswerScanner, kinds: Mapping[str, Kind]) -> s
     parts, done = [], 0
     for value in scanner.keyed(answer):
         start = max(value.start - len(value.lead) - value.format.quoted, done)
-        if kinds.get(value.key, "free") != "free":
+        # Prose under a JSON key branches at every word, and the answer's decisions have keys of their own.
+        if kinds.get(value.key, "free") != "free" or value.lead.startswith('"'):
             parts += [answer[done:start], MASK]
             done = value.start + len(value.text)
-        elif value.lead.startswith('"'):
-            parts += [answer[done:start], MASK, answer[max(value.start - 1, start) : value.start]]
-            done = value.start
     return "".join([*parts, answer[done:]])
 
 
@@ -146,7 +147,9 @@ def _classified(
         n_uses = found.seen.total()
         share = _MIN_PLAIN_SHARE if plain else min(form.min_share for form, _, _ in found.seen)
         n_examples = sum(n for (place, _), n in found.by_place.items() if place == 0)
-        is_format = rank < _MAX_KEYS and n_uses >= MIN_USES and n_examples >= share * n_documents
+        is_format = (
+            rank < _MAX_KEYS and n_uses >= MIN_USES and n_examples >= max(share * n_documents, MIN_PUBLIC_EXAMPLES)
+        )
         if asked := named.get(key) or named.get(key.rpartition(".")[2]):
             kind, reason = cast(Kind, asked.replace("none", "free")), "named in `protect`"
         elif config.finds_protections and is_format:
@@ -156,13 +159,16 @@ def _classified(
             continue
         # A choice's labels and leads are written into the tokenizer's regex.
         spelt_out = ((lead, text) for form, lead, text in found.seen if isinstance(form, Choice))
-        strict = config.rules.strict_privacy
-        if not (
-            private_spans(key, strict) or any(found.is_private(text, strict, len(lead)) for lead, text in spelt_out)
-        ):
-            leads = frozenset((form, lead) for form, lead, _ in found.seen)
-            decisions = _decisions(key, found, config) if kind == "decision" else frozenset()
-            yield KeyClassification(key, kind, reason, n_uses, leads, decisions)
+        strict = config.rules.is_for_training
+        if private_spans(key, strict) or any(found.is_private(text, strict, len(lead)) for lead, text in spelt_out):
+            continue
+        leads = frozenset((form, lead) for form, lead, _ in found.seen)
+        written = [key, *(lead for _, lead in leads)]
+        written += [label for form, _ in leads if isinstance(form, Choice) for label in form.labels]
+        if any(map(config.excludes, written)):
+            continue
+        decisions = _decisions(key, found, config) if kind == "decision" else frozenset()
+        yield KeyClassification(key, kind, reason, n_uses, leads, decisions)
 
 
 def _is_composite(key: KeyClassification, found: Evidence, named: Mapping[str, str]) -> bool:
@@ -208,8 +214,9 @@ def _decisions(key: str, found: Evidence, config: VocabXConfig) -> frozenset[tup
         (form, lead, text)
         for form, lead, text in found.seen
         if text
+        and found.n_examples[text] >= MIN_PUBLIC_EXAMPLES
         and len(text.encode()) <= MAX_DECISION_BYTES
-        and not private_spans(lead + text, config.rules.strict_privacy)
-        and not found.is_private(text, config.rules.strict_privacy)
+        and not private_spans(lead + text, config.rules.is_for_training)
+        and not found.is_private(text, config.rules.is_for_training)
         and not config.excludes(f' "{text}"')
     )

@@ -1,6 +1,6 @@
 """Find the strings that must not become tokens, however often they repeat.
 
-Names, street addresses and other private prose are not found: docs/privacy.md says what still shows.
+Names are left to `copies`. Street addresses and other private prose are not found: see docs/privacy.md.
 
 The patterns are slow, so each is tried only where a quick search has found a hint. Every match holds one.
 """
@@ -46,7 +46,7 @@ _KEY_LIKE = (
     r"|(?=[A-Za-z\d]{24})(?i:(?>[a-z\d]{0,64}?[b-df-hj-np-tv-xz\d]{5}){2}))"
     rf"{_KEY_CHARACTER}++"
 )
-_KNOWN_CREDENTIALS, _KEYS = regex.compile(_KNOWN_CREDENTIAL), regex.compile(_KEY_LIKE)
+_KNOWN_CREDENTIALS, _KEYS = regex.compile(_KNOWN_CREDENTIAL, regex.ASCII), regex.compile(_KEY_LIKE)
 _RUN_MASK = bytes(bool(re.fullmatch(r"[A-Za-z0-9+/_.=~-]", chr(byte))) for byte in range(256))
 _SHORTEST_RUN = b"\1" * 16
 

@@ -10,7 +10,7 @@ import torch
 from tokenizers import Tokenizer
 
 from vocabx_hf.tokenizer.byte_level import FALLBACK_BYTE, base_ids_of, bytes_of_token
-from vocabx_hf.vocabulary.token_counts import untruncated
+from vocabx_hf.tokenizer.loading import untruncated
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class Aligner:
         self.n_slots, self.kept_id, self.slot = len(distinct), kept[self._groups], slots[self._groups]
         """By teacher's id: the student's own id for that group, and the slot that its new tokens share; or -1."""
 
-    def align(self, ids: Sequence[int], labelled: Sequence[bool]) -> Aligned:
+    def align(self, ids: Sequence[int], labels: Sequence[int]) -> Aligned:
         """The text is encoded afresh, since the teacher never saw it cut at forced boundaries."""
         text = self._student.decode(list(ids), skip_special_tokens=False)
         theirs = self._teacher.encode(text, add_special_tokens=False).ids
@@ -63,10 +63,13 @@ class Aligner:
             theirs = [piece for i in ids for piece in self._pieces[i]]
             ours_at = list(accumulate((len(self._pieces[i]) for i in ids), initial=0))
             theirs_at = list(range(len(theirs) + 1))
-        trained = {at for i, is_labelled in enumerate(labelled) if is_labelled for at in range(*ours_at[i : i + 2])}
+        trained = {at for i, label in enumerate(labels) if label >= 0 for at in range(*ours_at[i : i + 2])}
         positions = [i for i, at in enumerate(theirs_at[:-1]) if i and at in trained]
         index = {(theirs_at[i], self._groups[theirs[i]]): n for n, i in enumerate(positions)}
-        found = (index.get((at, self._pieces[i][0])) for at, i in zip(ours_at, ids, strict=False))
+        # Where a macro is read in pieces, the label is not the token that is read.
+        found = (
+            index.get((at, self._pieces[i][0])) if i >= 0 else None for at, i in zip(ours_at, labels, strict=False)
+        )
         return Aligned(theirs, positions, [(at, n) for at, n in enumerate(found) if n is not None])
 
     def _starts(self, ids: Sequence[int], side: int) -> list[int]:

@@ -6,6 +6,7 @@ import hashlib
 import json
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,8 +14,8 @@ from typing import Any, NamedTuple
 from accelerate.utils import release_memory
 from transformers import set_seed
 
-from vocabx_hf.corpus.examples.shapes import Example, is_chat, question_of
-from vocabx_hf.corpus.rendering.render import Renderer
+from vocabx_hf.corpus.examples.example import Example
+from vocabx_hf.corpus.rendering.render import Question, Renderer
 from vocabx_hf.errors import VocabXError
 from vocabx_hf.measure.backends import Engine, Request, Workload
 from vocabx_hf.measure.backends.worker import Worker
@@ -22,9 +23,8 @@ from vocabx_hf.measure.generation import complete
 from vocabx_hf.model.loading import load_for_answering
 from vocabx_hf.progress import track, warn
 
-_CHUNK, _VLLM_BATCH = 256, 32
-Prompt = tuple[str, bool]
-Generate = Callable[[Sequence[Prompt], int | None], list["Written"]]
+_CHUNK = 256
+Generate = Callable[[Sequence[Question], int | None], list["Written"]]
 
 
 class Written(NamedTuple):
@@ -35,7 +35,10 @@ class Written(NamedTuple):
 class Answerer:
     """`identity` names the teacher's weights. `file` gets a line for each answer."""
 
-    def __init__(self, name: str, identity: str, tokenizer: Any, file: Path, max_new_tokens: int, seed: int) -> None:
+    def __init__(
+        self, name: str, identity: str, tokenizer: Any, file: Path, max_new_tokens: int, seed: int, backend: str | None
+    ) -> None:
+        self._backend = backend or ("vllm" if find_spec("vllm") else "transformers")
         self._name, self._identity, self._tokenizer, self._file = name, identity, tokenizer, file
         self._limit, self._seed, self._renderer = max_new_tokens, seed, Renderer(tokenizer)
         self._stored: dict[str, dict[str, Any]] = {}
@@ -47,7 +50,7 @@ class Answerer:
 
     def answered(self, examples: Sequence[Example], draws: Sequence[int]) -> list[Example]:
         """Each example with the teacher's answer in place of any of its own. Draw 0 is greedy, and others sampled."""
-        prompts = [self._renderer.prompt(_unanswered(example)) for example in examples]
+        prompts = [self._renderer.question(example.unanswered()) for example in examples]
         keys = [self._key(example, draw) for example, draw in zip(examples, draws, strict=True)]
         missing = {key: pair for key, *pair in zip(keys, prompts, draws, strict=True) if not self._has(key)}
         if missing:
@@ -72,7 +75,7 @@ class Answerer:
     def _key(self, example: Example, draw: int) -> str:
         """By the example, since a rendered prompt may hold today's date."""
         return hashlib.sha256(
-            repr((self._identity, question_of(example), draw and (draw, self._seed))).encode()
+            repr((self._identity, example.unanswered().to_row(), draw and (draw, self._seed))).encode()
         ).hexdigest()[:24]
 
     def _has(self, key: str) -> bool:
@@ -100,23 +103,24 @@ class Answerer:
         release_memory()
 
     @contextmanager
-    def _engine(self, prompts: Sequence[Prompt]) -> Iterator[Generate]:
+    def _engine(self, prompts: Sequence[Question]) -> Iterator[Generate]:
         """Yields a function of the prompts and a seed, which is None for greedy answers."""
-        if find_spec("vllm"):
-            workload = Workload([Request(*prompt, self._limit) for prompt in prompts], _VLLM_BATCH)
+        if self._backend == "vllm":
+            workload = Workload([Request(*prompt[:2], self._limit) for prompt in prompts], _CHUNK)
             with closing(Worker(self._name, Engine("vllm", prefix_caching=True), workload)) as worker:
 
-                def on_vllm(asked: Sequence[Prompt], seed: int | None) -> list[Written]:
-                    requests = [Request(*each, self._limit, seed=seed and seed + i) for i, each in enumerate(asked)]
+                def on_vllm(asked: Sequence[Question], seed: int | None) -> list[Written]:
+                    requests = [Request(*each[:2], self._limit, seed=seed and seed + i) for i, each in enumerate(asked)]
                     return [
-                        Written(each.text, each.outcome != "truncated") for each in worker.run(requests).completions
+                        Written(each.text, each.outcome in ("complete", "empty"))
+                        for each in worker.run(requests).completions
                     ]
 
                 yield on_vllm
             return
         held = [load_for_answering(self._name)]
 
-        def on_transformers(asked: Sequence[Prompt], seed: int | None) -> list[Written]:
+        def on_transformers(asked: Sequence[Question], seed: int | None) -> list[Written]:
             set_seed(seed or 0)
             answers = complete(held[0], self._tokenizer, asked, self._limit, sample=seed is not None)
             return [Written(answer.text, answer.stopped) for answer in answers]
@@ -125,18 +129,10 @@ class Answerer:
         held.clear()
 
     def _with_answer(self, example: Example, written: Written) -> Example | None:
-        question = question_of(example)
-        answer = [{"role": "assistant", "content": written.text}] if is_chat(example) else written.text
-        found = Example({**question, "completion": answer})
-        found.is_unfinished = not written.stopped
+        found = replace(example.answered(written.text), is_unfinished=not written.stopped)
         try:
-            rendered = self._renderer.last_question(found)
+            rendered = self._renderer.question(found).reference
         except VocabXError:
             return None
         squeezed = "".join(written.text.split())
-        return found if squeezed and rendered and squeezed in "".join(rendered[1].split()) else None
-
-
-def _unanswered(example: Example) -> Example:
-    question = question_of(example)
-    return Example({"messages": question.pop("prompt"), **question} if is_chat(example) else question)
+        return found if squeezed and squeezed in "".join(rendered.split()) else None

@@ -6,8 +6,8 @@ import copy
 import hashlib
 import os
 import uuid
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,14 +17,15 @@ from safetensors.torch import load_file, save_file
 from torch.nn.utils.rnn import pad_sequence
 
 from vocabx_hf.errors import VocabXError
-from vocabx_hf.model.hardware import has_shards
+from vocabx_hf.model.hardware import attention_for_any_shape, has_shards
+from vocabx_hf.model.head import map_logits
 from vocabx_hf.model.loading import load_for_answering
 from vocabx_hf.model.remap import unwrapped
 from vocabx_hf.report.digests import digest
 from vocabx_hf.tokenizer.loading import load_tokenizer, repo_file
 from vocabx_hf.tokenizer.manifest import is_adapted
 from vocabx_hf.training.distillation.alignment import Aligned
-from vocabx_hf.training.distributed.processes import from_first, on_all, say
+from vocabx_hf.training.distributed.processes import on_all, run_on_main, say
 
 N_LIKELIEST = 32
 Targets = dict[str, torch.Tensor]
@@ -51,7 +52,7 @@ class Teacher:
                 "same base; under ZeRO-3, load it before the trainer's config is made, and pass the model."
             )
         self._digest = digest(model.parameters())
-        if not on_all(from_first(lambda: self._digest) == self._digest):
+        if not on_all(run_on_main(lambda: self._digest) == self._digest):
             raise VocabXError("The processes loaded different teachers. Turn cpu_ram_efficient_loading off.")
         until = "while its outputs are computed" if cache else "all through training; teacher_cache= would free it"
         say(f"the teacher takes {model.get_memory_footprint() / 1e9:.2f} GB on {device} in each process, {until}.")
@@ -74,13 +75,15 @@ class Teacher:
         return own
 
     def _loaded(self) -> Any:
-        if self._model is None:
-            self._model = load_for_answering(self._name, self._device) if self._name else self._given.to(self._device)
+        if self._model is None and self._name:
+            self._model = load_for_answering(self._name, self._device)
+        elif self._model is None:
+            self._model = self._given.to(self._device) if _can_move(self._given) else self._given
         return self._model.eval()
 
     def release(self) -> None:
         """Free the device. The teacher is loaded again if it is needed."""
-        if self._given is not None and not getattr(self._given, "is_quantized", False):
+        if self._given is not None and _can_move(self._given):
             self._given.cpu()
         self._model = None
         release_memory()
@@ -108,21 +111,21 @@ class Teacher:
         wanted = torch.zeros_like(ids, dtype=torch.bool)
         for row, text in zip(wanted, texts, strict=True):
             row[torch.tensor(text.positions) - 1] = True
+        n_tokens = self.tokenizer.get_vocab_size()
+
+        def likeliest(logits: torch.Tensor, _: int) -> tuple[torch.Tensor, torch.Tensor]:
+            top = logits[:, :n_tokens].topk(N_LIKELIEST)
+            return top.indices.int().cpu(), top.values.softmax(dim=1).half().cpu()
+
         # The padding comes last, where no wanted position can see it.
-        with head_only_at(model, wanted), torch.autocast(model.device.type, enabled=False):
-            logits = model(input_ids=ids.to(model.device), use_cache=False).logits[0]
-        top = logits[:, : self.tokenizer.get_vocab_size()].topk(N_LIKELIEST)
+        with attention_for_any_shape():
+            call = partial(model, input_ids=ids.to(model.device), use_cache=False)
+            _, chunks = map_logits(model, call, wanted, likeliest)
         sizes = [len(text.positions) for text in texts]
-        parts = top.indices.int().cpu().split(sizes), top.values.float().softmax(dim=1).half().cpu().split(sizes)
+        parts = (torch.cat(column).split(sizes) for column in zip(*chunks, strict=True))
         return [{"ids": a.clone(), "probabilities": b.clone()} for a, b in zip(*parts, strict=True)]
 
 
-@contextmanager
-def head_only_at(model: Any, wanted: torch.Tensor) -> Iterator[None]:
-    """Within the block, the model's logits are one row: those of the wanted positions of its batch."""
-    head = unwrapped(model).get_output_embeddings()
-    hook = head.register_forward_pre_hook(lambda _, given: (given[0][wanted.to(given[0].device)][None],))
-    try:
-        yield
-    finally:
-        hook.remove()
+def _can_move(model: Any) -> bool:
+    """Accelerate's hooks on a model that it has split would stay on the old devices."""
+    return not getattr(model, "is_quantized", False) and len(set(getattr(model, "hf_device_map", {}).values())) <= 1

@@ -15,7 +15,7 @@ from vocabx_hf.progress import warn
 T = TypeVar("T")
 
 
-def together(work: Callable[[], T], takes_part: bool = True) -> list[T]:
+def run_and_gather(work: Callable[[], T], takes_part: bool = True) -> list[T]:
     """Every process calls this. Those that take part run `work`, and all get its results, or raise its error.
 
     They wait in a group of their own, since learning, scoring or uploading may outlast the training group's timeout.
@@ -37,9 +37,9 @@ def together(work: Callable[[], T], takes_part: bool = True) -> list[T]:
     return results or [result for outcome in outcomes for result in outcome]
 
 
-def from_first(work: Callable[[], T]) -> T:
+def run_on_main(work: Callable[[], T]) -> T:
     """The first process runs `work`, and all get its result."""
-    return together(work, is_first())[0]
+    return run_and_gather(work, is_first())[0]
 
 
 def is_first() -> bool:
@@ -54,7 +54,7 @@ def say(message: str) -> None:
 
 def on_all(holds: bool) -> bool:
     """Whether a condition holds in every process."""
-    return not together(lambda: None, not holds)
+    return not run_and_gather(lambda: None, not holds)
 
 
 @functools.cache

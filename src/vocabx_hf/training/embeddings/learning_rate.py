@@ -9,6 +9,7 @@ from __future__ import annotations
 import json
 import math
 import re
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass
 from itertools import islice
 from pathlib import Path
@@ -17,14 +18,18 @@ from typing import Any
 import torch
 from transformers import TrainerCallback
 
+from vocabx_hf.corpus.examples.shapes import parse_example
+from vocabx_hf.corpus.rendering.render import Renderer
+from vocabx_hf.folders import UNTRAINED_KEY
 from vocabx_hf.model.hardware import is_sharded
 from vocabx_hf.model.merging import gathered
-from vocabx_hf.model.remap import UNTRAINED_KEY, new_ids, swap_metadata, unwrapped
-from vocabx_hf.training.distributed.processes import from_first, say
+from vocabx_hf.model.remap import new_ids, swap_metadata, unwrapped
+from vocabx_hf.training.distributed.processes import run_on_main, say
 from vocabx_hf.training.embeddings.lora import embedding_modules, new_embeddings, original
 from vocabx_hf.training.embeddings.optimizer_rows import Rows, find_rows, innermost
-from vocabx_hf.training.embeddings.probing import MAX_EXAMPLES, Calibration, calibrate
-from vocabx_hf.training.examples import model_inputs
+from vocabx_hf.training.embeddings.probing import MAX_EXAMPLES, MAX_TOKENS, Probe, probe
+from vocabx_hf.training.labels import Labeller
+from vocabx_hf.training.swap import Swap
 
 # Each rate is a distance over the root of the number of steps, so that it means the same in any model and at any
 # length of run. An input embedding's is in standard deviations of the kept ones, and a row of the head's in logits.
@@ -36,8 +41,8 @@ _PLANS_FILE = "vocabx_rates.json"
 
 
 class EmbeddingLrCallback(TrainerCallback):
-    def __init__(self, trainer: Any) -> None:
-        self._trainer = trainer
+    def __init__(self, trainer: Any, swap: Swap) -> None:
+        self._trainer, self._swap = trainer, swap
         self._plans: list[_Plan] = []
         self._boosts: list[_Boost] = []
         self._hooks: list[Any] = []
@@ -49,9 +54,10 @@ class EmbeddingLrCallback(TrainerCallback):
         """
         self._plans = []
         if new_ids(self._trainer.model) and not is_sharded(self._trainer):
-            self._plans = from_first(lambda: self._plan(self._batches()))
+            batches = list(self._batches())
+            self._plans = run_on_main(lambda: self._plan(batches))
         elif checkpoint:
-            self._plans = from_first(lambda: _read_plans(checkpoint / _PLANS_FILE))
+            self._plans = run_on_main(lambda: _read_plans(checkpoint / _PLANS_FILE))
 
     def on_train_begin(self, args: Any, state: Any, control: Any, optimizer: Any = None, **_: Any) -> None:
         self.release()  # With auto_find_batch_size, training begins again after each out-of-memory error.
@@ -65,10 +71,12 @@ class EmbeddingLrCallback(TrainerCallback):
             )
             return
         if not self._plans:
-            plans = self._plan(from_first(self._batches))
-            self._plans = from_first(lambda: plans)
+            plans = self._plan(list(self._batches()))
+            self._plans = run_on_main(lambda: plans)
         for plan, (rows, group) in ((plan, each) for plan, each in zip(self._plans, found, strict=False) if each):
-            rate, wanted = float(group.get("initial_lr", group["lr"])), plan.distance / math.sqrt(state.max_steps)
+            # DeepSpeed's warm-up schedulers start at 0, and do not say where they will go.
+            rate = float(group.get("initial_lr") or group["lr"] or args.learning_rate)
+            wanted = plan.distance / math.sqrt(state.max_steps)
             if 0 < rate < wanted:
                 self._boosts.append(boost := _Boost(plan, rows, min(wanted / rate, _MAX_FACTOR)))
                 self._hooks += [
@@ -93,17 +101,31 @@ class EmbeddingLrCallback(TrainerCallback):
                 boost.rows.write(boost.rows.stepped, boost.before)
         self._boosts, self._hooks = [], []
 
-    def _batches(self) -> list[Any]:
-        """The first examples, one a batch. GRPO and its like have no ids before they generate."""
-        examples = map(model_inputs, islice(self._trainer.train_dataset, MAX_EXAMPLES))
-        return [self._trainer.data_collator([example]) for example in examples if "input_ids" in example]
+    def _batches(self) -> Iterator[Mapping[str, Any]]:
+        """The first examples, one a batch. DPO, GRPO and their like have no labels, so all of their text counts."""
+        if self._swap.calibration:
+            labeller = Labeller(self._trainer.processing_class, MAX_TOKENS)
+            yield from (labeller([example]) for example in self._swap.calibration[:MAX_EXAMPLES])
+            return
+        for ids in run_on_main(lambda: list(map(self._ids_of, islice(self._trainer.train_dataset, MAX_EXAMPLES)))):
+            if ids:
+                yield dict.fromkeys(("input_ids", "labels"), torch.tensor([ids[-MAX_TOKENS:]]))
 
-    def _plan(self, batches: list[Any]) -> list[_Plan]:
+    def _ids_of(self, row: Mapping[str, Any]) -> list[int]:
+        ids = [int(i) for name in row if name.endswith("_ids") and "rejected" not in name for i in row[name]]
+        if ids or "prompt" not in row:
+            return ids
+        tokenizer = self._swap.tokenizer
+        question = Renderer(tokenizer).question(parse_example({"prompt": row["prompt"]}, prompts_alone=True))
+        return tokenizer.encode(question.prompt, add_special_tokens=not question.is_chat)
+
+    def _plan(self, batches: list[Mapping[str, Any]]) -> list[_Plan]:
         """A plan for the input matrix and one for the head, or one for both. Sharded, every process takes part."""
         model = self._trainer.model
         embedding, head = (original(module).weight for module in embedding_modules(model).values())
         for_input = INPUT_DISTANCE * float(gathered(embedding)[::16].float().std(dim=0).mean())
-        calibration = calibrate(model, batches, torch.tensor(new_ids(model)))
+        with self._trainer.accelerator.autocast():  # FlashAttention takes only half precision.
+            calibration = probe(model, batches, torch.tensor(new_ids(model)))
         if calibration and calibration.damage:
             say(
                 f"after the swap the model looks damaged: {calibration.damage}. If the base model is sound and "
@@ -119,16 +141,14 @@ def _read_plans(path: Path) -> list[_Plan]:
     plans = json.loads(path.read_text()) if path.exists() else []
     for plan in plans:
         if stored := plan["calibration"]:
-            plan["calibration"] = Calibration(
-                **{k: torch.tensor(v) if isinstance(v, list) else v for k, v in stored.items()}
-            )
+            plan["calibration"] = Probe(**{k: torch.tensor(v) if isinstance(v, list) else v for k, v in stored.items()})
     return [_Plan(**plan) for plan in plans]
 
 
 @dataclass(frozen=True)
 class _Plan:
     distance: float
-    calibration: Calibration | None
+    calibration: Probe | None
     """Given for the head."""
 
     def damp(self, rows: torch.Tensor) -> torch.Tensor:
@@ -142,6 +162,8 @@ class _Boost:
     factor: float
     before: torch.Tensor | None = None
     """During a step, the new embeddings as they were."""
+    rounded_off: torch.Tensor | float = 0
+    """What half precision has lost of the steps so far. It is added to the next."""
 
     def before_step(self, optimizer: Any, *_: Any) -> None:
         """The rows step from zero, so that half precision cannot round the step away. It spares them weight decay."""
@@ -156,5 +178,8 @@ class _Boost:
     def after_step(self, *_: Any) -> None:
         if self.before is not None:
             step = self.rows.read(self.rows.stepped)
-            self.rows.write(self.rows.stepped, self.before + self.factor * self.plan.damp(step))
+            exact = self.before.float() + self.factor * self.plan.damp(step.float()) + self.rounded_off
+            stored = exact.to(step.dtype)
+            self.rows.write(self.rows.stepped, stored)
+            self.rounded_off = exact - stored
             self.before = None

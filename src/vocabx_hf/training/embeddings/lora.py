@@ -7,7 +7,7 @@ new tokens become PEFT's trainable tokens, and a matrix that is to train in full
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -56,8 +56,12 @@ def split_config(peft_config: Any, model: Any, tokenizer: Any) -> tuple[Any, Emb
     for setting in ("modules_to_save", "target_modules"):
         names = getattr(config, setting, None)
         if names and not isinstance(names, str):
-            request.whole.update(*map(named, names))
-            setattr(config, setting, type(names)(name for name in names if not named(name)) or None)
+            others = type(names)(name for name in names if not named(name))
+            if setting == "target_modules" and len(others) < len(names):
+                _explain_no_adapter(others)
+            else:
+                request.whole.update(*map(named, names))
+            setattr(config, setting, others or None)
     if indices := getattr(config, "trainable_token_indices", None):
         indices = indices if isinstance(indices, Mapping) else {paths[0]: indices}
         for name, ids in indices.items():
@@ -66,6 +70,18 @@ def split_config(peft_config: Any, model: Any, tokenizer: Any) -> tuple[Any, Emb
     if hasattr(config, "ensure_weight_tying"):
         config.ensure_weight_tying = False
     return config, request
+
+
+def _explain_no_adapter(other_targets: Collection[str]) -> None:
+    if not other_targets:
+        raise VocabXError(
+            "target_modules names only the embedding or the head, which TRL's loss cannot read through an adapter. "
+            "Name other layers, such as 'all-linear'; and to train those matrices in full, put them in modules_to_save."
+        )
+    say(
+        "the embedding and the head get no adapter, which TRL's loss could not read. Their rows for the new tokens "
+        "train. To train them in full, put them in modules_to_save."
+    )
 
 
 def request_of_wrapped(model: Any) -> EmbeddingRequest:

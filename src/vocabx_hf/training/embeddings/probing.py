@@ -9,15 +9,17 @@ from typing import Any
 
 import torch
 
+from vocabx_hf.model.head import evaluating, run_head
+
 # Enough labelled positions for a mean and a scale. Of a long example, only the end is read.
-_N_POSITIONS, _MAX_TOKENS = 512, 512
+_N_POSITIONS, MAX_TOKENS = 512, 512
 MAX_EXAMPLES = 64
 N_DAMPED_DIRECTIONS = 1
 _MAX_LOST_NATS, _MAX_ROUNDING_NATS = 1.0, 0.02
 
 
 @dataclass(frozen=True)
-class Calibration:
+class Probe:
     """Many models' last hidden states share a mean that dwarfs what tells them apart: Pythia's is 12 times as large.
 
     A step along it moves a token's logit everywhere at once. `damp` scales it down to a typical direction.
@@ -36,49 +38,43 @@ class Calibration:
         return _damp(rows, self.directions, self.excess)
 
 
-@torch.no_grad()
-def calibrate(model: Any, batches: Iterable[Mapping[str, Any]], new_ids: torch.Tensor) -> Calibration | None:
-    """`batches` hold one example each. Returns None if they have too few labels to go by."""
-    inputs: list[torch.Tensor] = []
+def probe(model: Any, batches: Iterable[Mapping[str, Any]], new_ids: torch.Tensor) -> Probe | None:
+    """Returns None if the batches have too few labels to go by."""
     hidden, losses, on_kept = [], [], []
-    hook = model.get_output_embeddings().register_forward_pre_hook(lambda _, given: inputs.append(given[0]))
-    was_training = model.training
-    try:
-        model.eval()
+    with evaluating(model):
         for batch in batches:
-            ids, labels = batch["input_ids"][0], batch.get("labels", batch["input_ids"])[0]
-            if not len(labelled := (labels[1:] >= 0).nonzero()):
+            run = run_head(model, batch, _N_POSITIONS)
+            if run is None:
                 continue
-            window = slice(max(int(labelled[-1]) + 2 - _MAX_TOKENS, 0), int(labelled[-1]) + 2)
-            logits = model(input_ids=ids[None, window].to(model.device), use_cache=False).logits[0, :-1]
-            targets = labels[window][1:].to(logits.device)
-            hidden.append(inputs.pop()[0, :-1][targets >= 0].float().cpu())
-            kept = (targets >= 0) & ~torch.isin(targets, new_ids.to(logits.device))
-            log_probabilities = logits[kept].float().log_softmax(dim=-1)
-            losses.append(-log_probabilities.gather(1, targets[kept, None]).cpu())
-            on_kept.append(
-                log_probabilities.index_fill(1, new_ids.to(logits.device), -math.inf).logsumexp(dim=-1).cpu()
-            )
+            new_ids = new_ids.to(run.logits.device)
+            kept = ~torch.isin(run.labels, new_ids)
+            log_probabilities = run.logits[kept].log_softmax(dim=-1)
+            hidden.append(run.hidden.cpu())
+            losses.append(-log_probabilities.gather(1, run.labels[kept, None]).cpu())
+            on_kept.append(log_probabilities.index_fill(1, new_ids, -math.inf).logsumexp(dim=-1).cpu())
+            vocab_size = run.logits.shape[-1]
             if sum(map(len, hidden)) >= _N_POSITIONS:
                 break
-    finally:
-        hook.remove()
-        model.train(was_training)
     if sum(map(len, hidden)) <= N_DAMPED_DIRECTIONS:
         return None
-    states = torch.cat(hidden)
-    damage = _damage(states, torch.cat(losses), torch.cat(on_kept), logits.shape[-1])
+
+    with torch.autocast("cpu", enabled=False):
+        return _summary(torch.cat(hidden), torch.cat(losses), torch.cat(on_kept), vocab_size)
+
+
+def _summary(states: torch.Tensor, losses: torch.Tensor, on_kept: torch.Tensor, vocab_size: int) -> Probe:
+    damage = _damage(states, losses, on_kept, vocab_size)
     states = states.nan_to_num(0, 0, 0)
     _, scales, directions = torch.linalg.svd(states, full_matrices=False)
     n = min(N_DAMPED_DIRECTIONS, len(scales) - 1)
     directions, excess = directions[:n].clone(), 1 - scales[n] / scales[:n].clamp(min=1e-12)
-    return Calibration(directions, excess, float(_damp(states, directions, excess).abs().sum(dim=1).mean()), damage)
+    return Probe(directions, excess, float(_damp(states, directions, excess).abs().sum(dim=1).mean()), damage)
 
 
 @torch.no_grad()
-def bears_bfloat16(model: Any, ids: list[int]) -> bool:
+def is_stable_in_bfloat16(model: Any, ids: list[int]) -> bool:
     """Whether a float32 model predicts alike under autocast. Pythia's activations leave bfloat16 too few digits."""
-    inputs, was_training = torch.tensor([ids[-_MAX_TOKENS:]], device=model.device), model.training
+    inputs, was_training = torch.tensor([ids[-MAX_TOKENS:]], device=model.device), model.training
     exact = model.eval()(input_ids=inputs).logits[0].log_softmax(dim=-1)
     with torch.autocast(model.device.type, torch.bfloat16):
         rounded = model(input_ids=inputs).logits[0].float().log_softmax(dim=-1)

@@ -2,57 +2,68 @@
 
 from __future__ import annotations
 
+import random
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from accelerate.utils import release_memory
 
+from vocabx_hf.corpus.examples.example import Example
+from vocabx_hf.corpus.rendering.render import Renderer
+from vocabx_hf.corpus.seen import SeenPrompts
 from vocabx_hf.errors import VocabXError
+from vocabx_hf.measure.generation import Cap
 from vocabx_hf.measure.quality import measure_quality
 from vocabx_hf.measure.scoring import Answer
 from vocabx_hf.model.hardware import best_device, has_fast_bfloat16
 from vocabx_hf.model.loading import load_for_answering, load_model
 from vocabx_hf.model.merging import check_mergeable
-from vocabx_hf.model.remap import resize_and_remap_embeddings
+from vocabx_hf.model.remap import check_remappable
 from vocabx_hf.options import FinetuneConfig
 from vocabx_hf.progress import stage
 from vocabx_hf.publish.rendering import write_report
 from vocabx_hf.publish.verify import assert_valid
 from vocabx_hf.report import Report
-from vocabx_hf.tokenizer.loading import load_tokenizer
+from vocabx_hf.tokenizer.loading import load_processor, load_tokenizer
 from vocabx_hf.tokenizer.vocabulary import Vocabulary
 from vocabx_hf.training.distillation.teacher import Teacher
-from vocabx_hf.training.recipes.finetune import fine_tune
+from vocabx_hf.training.embeddings.head_calibration import n_examples_for
+from vocabx_hf.training.recipes.finetune import check_fits, fine_tune
 from vocabx_hf.training.saving.export import export_model
+from vocabx_hf.training.swap import Swap, install_vocabulary
+
+
+@dataclass(frozen=True)
+class Job:
+    """One model to adapt."""
+
+    name: str
+    examples: Sequence[Example]
+    recipe: FinetuneConfig
+    load_in_4bit: bool = False
+    teacher_cache: Path | None = None
+    """With one, the model as it was is its own teacher."""
 
 
 def adapt_model(
-    name: str,
-    learn: Callable[[], tuple[Any, Vocabulary]],
-    examples: Sequence[Any],
-    eval_examples: Sequence[Any] | None,
-    recipe: FinetuneConfig,
-    folder: Path,
-    load_in_4bit: bool = False,
-    teacher_cache: Path | None = None,
+    job: Job, learn: Callable[[], Vocabulary], folder: Path, scored: Sequence[Example] = (), cap: Cap | None = None
 ) -> tuple[Report, list[Answer]]:
-    """`learn` returns the base tokenizer and the new vocabulary. Quality is measured on the reloaded folder.
-
-    With a `teacher_cache`, the model as it was is its own teacher.
-    """
-    report, device = _swap_and_train(name, learn, examples, recipe, folder, load_in_4bit, teacher_cache)
+    """Returns the report, and the reloaded folder's answer at each turn of the `scored` examples."""
+    report, device = _swap_and_train(job, learn, folder)
     release_memory()
-    trained_on, answers = set(map(str, examples)), []
-    if recipe.epochs and (unseen := [example for example in eval_examples or () if str(example) not in trained_on]):
-        model = (
-            load_model(str(folder), "auto", _four_bits(), device_map=device)
-            if load_in_4bit
-            else load_for_answering(str(folder))
-        )
-        answers = measure_quality(model, load_tokenizer(folder), unseen, report)
-        if load_in_4bit and report.quality:
-            report.quality["data"] += ", with the model loaded in 4 bits"
+
+    answers: list[Answer] = []
+    if job.recipe.epochs and scored:
+        if job.load_in_4bit:
+            model = load_model(str(folder), "auto", _four_bits(), device_map=device)
+        else:
+            model = load_for_answering(str(folder))
+        quality, answers = measure_quality(model, _processor(str(folder), job), scored, report, cap)
+        if job.load_in_4bit:
+            quality["data"] += ", with the model loaded in 4 bits"
+        report.set_quality(quality)
         write_report(report, folder)
         del model
         release_memory()
@@ -61,32 +72,39 @@ def adapt_model(
     return report, answers
 
 
-def _swap_and_train(
-    name: str,
-    learn: Callable[[], tuple[Any, Vocabulary]],
-    examples: Sequence[Any],
-    recipe: FinetuneConfig,
-    folder: Path,
-    load_in_4bit: bool,
-    teacher_cache: Path | None,
-) -> tuple[Report, Any]:
+def _swap_and_train(job: Job, learn: Callable[[], Vocabulary], folder: Path) -> tuple[Report, Any]:
     """Returns the report and the device that trained. No reference to the model outlives this."""
+    recipe = job.recipe
     with stage("Loading the model"):
-        model = load_model(name, "auto", _four_bits() if load_in_4bit else None)
-    stored_dtype = model.dtype
+        model = load_model(job.name, "auto", _four_bits() if job.load_in_4bit else None)
+    stored_dtype, processor = model.dtype, _processor(job.name, job)
+    base = getattr(processor, "tokenizer", processor)
     if getattr(model, "is_quantized", False) and recipe.epochs and not recipe.lora_rank:
-        raise VocabXError(f"{name} is quantised, so only an adapter can train on it. Pass --lora-rank 16.")
+        raise VocabXError(f"{job.name} is quantised, so only an adapter can train on it. Pass --lora-rank 16.")
     check_mergeable(model)
+    check_remappable(model, base.backend_tokenizer)
+    if recipe.epochs:
+        check_fits(model, recipe)
     if recipe.epochs and not recipe.lora_rank:
         model.float()  # Half precision would round most steps away.
-    base, vocabulary = learn()
-    teacher = Teacher(name, teacher_cache, model, base, best_device()) if teacher_cache else None
-    resize_and_remap_embeddings(model, base, vocabulary.tokenizer)
+
+    vocabulary = learn()
+    teacher = Teacher(job.name, job.teacher_cache, model, base, best_device()) if job.teacher_cache else None
+    install_vocabulary(model, processor, base, vocabulary.tokenizer)
+    if processor is not base:
+        processor.chat_template = base.chat_template
+    swap = Swap(base, vocabulary.report, teacher=teacher, seen=SeenPrompts.load(job.name))
     if recipe.epochs:
-        fine_tune(model, vocabulary, examples, recipe, folder, stored_dtype, teacher)
+        swap.seen |= SeenPrompts.of(job.examples, Renderer(base))
+        swap.calibration = random.Random(0).sample(list(job.examples), n_examples_for(len(job.examples)))
+        fine_tune(model, processor, swap, job.examples, recipe, folder, stored_dtype)
     else:
-        export_model(model, vocabulary.tokenizer, vocabulary.report, folder)
+        export_model(model, processor, vocabulary.report, folder, swap.seen)
     return vocabulary.report, model.device
+
+
+def _processor(name: str, job: Job) -> Any:
+    return load_processor(name) if any(example.pictures for example in job.examples) else load_tokenizer(name)
 
 
 def _four_bits() -> dict[str, Any]:

@@ -2,23 +2,28 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+from datasets import Dataset
 from transformers import PrinterCallback, ProgressCallback, TrainerCallback
 from trl import SFTConfig, SFTTrainer
 
+from vocabx_hf.corpus.examples.example import Example
+from vocabx_hf.corpus.rendering.render import Renderer
+from vocabx_hf.errors import VocabXError
 from vocabx_hf.model.hardware import best_device, has_fast_bfloat16
 from vocabx_hf.options import FinetuneConfig
-from vocabx_hf.progress import bar
-from vocabx_hf.tokenizer.vocabulary import Vocabulary
-from vocabx_hf.training.distillation.teacher import Teacher
-from vocabx_hf.training.embeddings.probing import bears_bfloat16
-from vocabx_hf.training.hooks import TrainerHooks
-from vocabx_hf.training.recipes.labels import tokenize_examples
+from vocabx_hf.progress import bar, warn
+from vocabx_hf.training import upstream
+from vocabx_hf.training.embeddings.probing import is_stable_in_bfloat16
+from vocabx_hf.training.labels import Labeller, labelled_ids, tokenize_examples
 from vocabx_hf.training.swap import Swap
+from vocabx_hf.training.trainer import attach
 
 # 3e-4 suits SmolLM2-135M. Larger models want less: this gives 1.4e-4 at 0.6B parameters and 4e-5 at 8B.
 _LEARNING_RATE, _AT_PARAMETERS = 3e-4, 135e6
@@ -26,17 +31,39 @@ _LEARNING_RATE, _AT_PARAMETERS = 3e-4, 135e6
 _FROM_TEACHER = 0.05
 
 
+# Bytes for each weight that trains in float32: itself, its gradient, and Adam's two moments.
+_TRAINED_BYTES = 16
+_N_LOSS_LINES = 20
+
+
+def check_fits(model: Any, recipe: FinetuneConfig) -> None:
+    """Refuse, before anything is learnt, a run whose weights and optimizer alone are too large for the GPU."""
+    if not torch.cuda.is_available():
+        return
+    _, total = torch.cuda.mem_get_info()
+    frozen = model.get_memory_footprint()
+    needed = frozen if recipe.lora_rank else _TRAINED_BYTES * model.num_parameters()
+    if needed <= total:
+        return
+    # LoRA holds the weights as they are stored, and needs room beside them for the activations.
+    advice = "--lora-rank 16" if frozen < 0.8 * total else "--load-in-4bit"
+    raise VocabXError(
+        f"Training this model takes {needed / 1e9:.0f} GB before any activations, and the GPU has {total / 1e9:.0f} "
+        f"GB. Pass {advice}."
+    )
+
+
 def fine_tune(
     model: Any,
-    vocabulary: Vocabulary,
-    examples: Sequence[Any],
+    processor: Any,
+    swap: Swap,
+    examples: Sequence[Example],
     recipe: FinetuneConfig,
     folder: Path,
-    dtype: Any,
-    teacher: Teacher | None = None,
+    dtype: torch.dtype,
 ) -> None:
     """Train an adapted model on its answers (or on all of a plain text), and export it in `dtype`."""
-    tokenizer, peft_config = vocabulary.tokenizer, None
+    peft_config = None
     if recipe.lora_rank:
         from peft import LoraConfig
 
@@ -46,25 +73,38 @@ def fine_tune(
             target_modules="all-linear",
             task_type="CAUSAL_LM",
         )
-    data_set = tokenize_examples(examples, tokenizer, recipe.max_length)
+    collator, has_images = None, any(example.pictures for example in examples)
+    if has_images:  # They are decoded a batch at a time.
+        data_set = Dataset.from_dict({"number": range(len(examples))})
+        collator = partial(_collate_by_number, Labeller(processor), examples)
+    else:
+        data_set = tokenize_examples(examples, swap.tokenizer, recipe.max_length)
+    if not getattr(model, "is_quantized", False):
+        model.to(best_device())
+    first_ids = labelled_ids(examples[0], swap.tokenizer, Renderer(swap.tokenizer))[1]
+    rate = recipe.learning_rate or _default_learning_rate(model, recipe) * (_FROM_TEACHER if swap.teacher else 1)
     n_steps = recipe.epochs * len(data_set) / recipe.batch_size
     args = SFTConfig(
         output_dir=str(folder),
         num_train_epochs=recipe.epochs,
-        learning_rate=recipe.learning_rate or _default_learning_rate(model, recipe) * (_FROM_TEACHER if teacher else 1),
+        learning_rate=rate,
         per_device_train_batch_size=recipe.batch_size,
         warmup_steps=round(0.05 * n_steps),
         max_length=None,
         seed=recipe.seed,
-        bf16=has_fast_bfloat16() and _suits_bfloat16(model, data_set[0]["input_ids"]),
+        bf16=has_fast_bfloat16() and _suits_bfloat16(model, first_ids),
         fp16=torch.cuda.is_available() and model.dtype == torch.float16,
         use_cpu=best_device() == "cpu",
         gradient_checkpointing=torch.cuda.is_available(),
         save_strategy="no",
         report_to="none",
+        logging_steps=max(round(n_steps / _N_LOSS_LINES), 1),
+        remove_unused_columns=not has_images,
+        dataset_kwargs={"skip_prepare_dataset": has_images},
     )
-    trainer = SFTTrainer(model, args, train_dataset=data_set, processing_class=tokenizer, peft_config=peft_config)
-    TrainerHooks(trainer, Swap(tokenizer, vocabulary.report, teacher=teacher), announces=False, dtype=dtype)
+    upstream.use_one_gpu(args)
+    trainer = SFTTrainer(model, args, collator, data_set, processing_class=processor, peft_config=peft_config)
+    attach(trainer, swap, announces=False, dtype=dtype)
     for printer in (PrinterCallback, ProgressCallback):
         trainer.remove_callback(printer)
     with bar("Fine-tuning", 1) as show:
@@ -72,8 +112,12 @@ def fine_tune(
         trainer.train()
 
 
+def _collate_by_number(labeller: Labeller, examples: Sequence[Example], rows: list[dict[str, int]]) -> dict[str, Any]:
+    return labeller([examples[row["number"]] for row in rows])
+
+
 def _suits_bfloat16(model: Any, ids: list[int]) -> bool:
-    return bears_bfloat16(model, ids) if model.dtype == torch.float32 else model.dtype == torch.bfloat16
+    return is_stable_in_bfloat16(model, ids) if model.dtype == torch.float32 else model.dtype == torch.bfloat16
 
 
 def _default_learning_rate(model: Any, recipe: FinetuneConfig) -> float:
@@ -88,3 +132,7 @@ class _Progress(TrainerCallback):
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._show(state.global_step / state.max_steps)
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:
+        if "loss" in logs and not sys.stderr.isatty():  # A terminal has the bar.
+            warn(f"step {state.global_step:,} of {state.max_steps:,}, loss {float(logs['loss']):.3f}.")

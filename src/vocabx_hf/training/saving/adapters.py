@@ -12,11 +12,13 @@ from safetensors.torch import load_file, save_file
 
 from vocabx_hf.folders import has_weights
 from vocabx_hf.model.remap import swap_metadata, unwrapped
-from vocabx_hf.model.seal import seal_of
+from vocabx_hf.model.revision import revision_of
+from vocabx_hf.model.seal import fingerprint_tensor
 from vocabx_hf.publish.rendering import write_report
-from vocabx_hf.tokenizer.manifest import MANIFEST_KEY
+from vocabx_hf.tokenizer.manifest import ANY_SPLIT_KEY, MANIFEST_KEY
 from vocabx_hf.training.distributed.processes import say
 from vocabx_hf.training.embeddings.lora import embedding_modules, whole_matrices
+from vocabx_hf.training.swap import Swap
 
 _WEIGHTS = "adapter_model.safetensors"
 
@@ -24,8 +26,8 @@ _WEIGHTS = "adapter_model.safetensors"
 class AdapterSaver:
     """Stands in for a PEFT model's `save_pretrained`."""
 
-    def __init__(self, model: Any, tokenizer: Any) -> None:
-        self._model, self._tokenizer = model, tokenizer
+    def __init__(self, model: Any, swap: Swap) -> None:
+        self._model, self._tokenizer, self._swap = model, swap.tokenizer, swap
 
     def __call__(self, save_directory: Any, *arguments: Any, **keywords: Any) -> None:
         model, folder = self._model, Path(save_directory)
@@ -42,14 +44,17 @@ class AdapterSaver:
         draft.replace(path)
         if not folder.name.startswith("checkpoint-"):
             self._tokenizer.save_pretrained(folder)
-            if report := self._tokenizer.vocabx_report:
-                write_report(report, folder)
+            if self._swap.seen:
+                self._swap.seen.save(folder)
+            if self._swap.report:
+                write_report(self._swap.report, folder)
 
     def _loading(self) -> dict[str, Any]:
         config = unwrapped(self._model).config
         quantisation: Any = getattr(config, "quantization_config", None)
         return {
-            "revision": getattr(config, "_commit_hash", None),
+            ANY_SPLIT_KEY: swap_metadata(config).get(ANY_SPLIT_KEY, False),
+            "revision": revision_of(self._model),
             "quantization_config": quantisation.to_dict() if hasattr(quantisation, "to_dict") else quantisation,
         }
 
@@ -60,7 +65,7 @@ class AdapterSaver:
             if isinstance(module, TrainableTokensWrapper) and getattr(root, "vocabx_swapped_here", False):
                 prefix = f"base_model.model.{path}.token_adapter.base_layer"
                 if i == 0:
-                    tensors[f"{prefix}.weight"] = seal_of(swap_metadata(root.config)["fingerprint"])
+                    tensors[f"{prefix}.weight"] = fingerprint_tensor(swap_metadata(root.config)["fingerprint"])
                 elif module.bias is not None:
                     tensors[f"{prefix}.bias"] = module.bias.detach().cpu()
         return tensors

@@ -7,7 +7,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from vocabx_hf.folders import replacing
+from vocabx_hf.corpus.seen import SeenPrompts
+from vocabx_hf.folders.writing import replacing
 from vocabx_hf.model.remap import unwrapped
 from vocabx_hf.model.saving import save_weights, take_part_in_saving
 from vocabx_hf.progress import stage
@@ -25,6 +26,7 @@ def export_model(
     processor: Any,
     report: Report | None,
     folder: Path,
+    seen: SeenPrompts | None = None,
     *,
     tags: Iterable[str] = (),
     dtype: Any = None,
@@ -46,6 +48,8 @@ def export_model(
                 if not (draft / name).exists() and (path := repo_file(base, name)):
                     shutil.copyfile(path, draft / name)
             copy_licences(base, draft, folder)
+            if seen:
+                seen.save(draft)
             if report:
                 name_weights(report, draft)
                 write_report(report, draft, tags)

@@ -11,15 +11,15 @@ from pathlib import Path
 from typing import Any
 
 from vocabx_hf.errors import VocabXError
-from vocabx_hf.model.ids import Translator, apply_edits
-from vocabx_hf.model.remap import resize_and_remap_embeddings, undo_swap, unwrapped
+from vocabx_hf.model.remap import undo_swap, unwrapped
 from vocabx_hf.progress import warn
 from vocabx_hf.tokenizer.loading import repo_config
 from vocabx_hf.tokenizer.manifest import MANIFEST_KEY, manifest_of
 from vocabx_hf.tokenizer.vocabulary import Vocabulary
+from vocabx_hf.training import upstream
 from vocabx_hf.training.collators import update_markers
 from vocabx_hf.training.embeddings import lora
-from vocabx_hf.training.swap import BeforeSwap, Swap, replace_tokenizers, script_edits
+from vocabx_hf.training.swap import BeforeSwap, Swap, install_vocabulary
 
 
 def adopt_checkpoint(checkpoint: Path, trainer: Any, swap: Swap) -> None:
@@ -53,12 +53,9 @@ def _adopt_vocabulary(checkpoint: Path, trainer: Any, swap: Swap, before: Before
     new = Vocabulary.load(checkpoint, before.tokenizer)
     for name in ("eos_token", "pad_token"):  # The trainer may have set these.
         setattr(new.tokenizer, name, getattr(swap.tokenizer, name))
-    current, collator = swap.tokenizer.backend_tokenizer, trainer.data_collator
-    edits = script_edits(Translator(current, new.tokenizer.backend_tokenizer), trainer.processing_class, collator)
+    current = swap.tokenizer.backend_tokenizer
     undo_swap(unwrapped(trainer.model), current, before.tokenizer.backend_tokenizer, before.embeddings)
-    resize_and_remap_embeddings(trainer.model, before.tokenizer, new.tokenizer)
-    apply_edits(edits)
-    replace_tokenizers(swap.tokenizer, collator, new.tokenizer)
+    install_vocabulary(trainer.model, trainer.processing_class, before.tokenizer, new.tokenizer, trainer.data_collator)
     update_markers(before.markers, swap.tokenizer)
     swap.report = new.report
     _tokenize_again(trainer, before.arguments)
@@ -72,7 +69,7 @@ def _tokenize_again(trainer: Any, arguments: Mapping[str, Any]) -> None:
 
     def prepare(data_set: Any, name: str, packing: bool = eval_packing) -> Any:
         formatting = arguments.get("formatting_func")
-        return trainer._prepare_dataset(data_set, trainer.processing_class, args, packing, formatting, name)
+        return upstream.prepare_dataset(trainer, data_set, packing, formatting, name)
 
     trainer.train_dataset = prepare(arguments["train_dataset"], "train", args.packing)
     if isinstance(evaluation, Mapping):

@@ -42,7 +42,6 @@ class MergeLimits(NamedTuple):
     min_documents: int
     discount: float = 0.0
     """A pair that occurs in `n` documents gains `(n - discount) / n` of its weight."""
-    min_supervised: int = 0
 
 
 class CompetingMerges(NamedTuple):
@@ -63,18 +62,16 @@ def learn_merges(
     taken: Array,
     rule: MergeLimits,
     competing: CompetingMerges | None = None,
-    supervised: Array | None = None,
 ) -> Merges:
     """Merge the best pair, again and again, while it gains the threshold. Among equals the lowest tokens go first.
 
     No merge joins a token that the mask `frozen` picks to the one before it, or produces a string whose hash is in
-    `taken`. A pair has the `supervised` occurrences of the sequences that it occurs in.
+    `taken`.
     """
     n_tokens, lengths = len(token_bytes.hash), np.diff(sequences.starts)
     competing = competing or CompetingMerges(np.zeros(0), np.zeros(n_tokens, np.int32), rule.limit)
     room = min(rule.limit, competing.max_own, len(sequences.tokens))
     rule = rule._replace(limit=min(rule.limit, room + len(competing.gains)), threshold=float(rule.threshold))
-    supervised = np.zeros(len(lengths)) if supervised is None else supervised
     token_bytes = TokenBytes(*(np.concatenate((column, np.zeros(room, column.dtype))) for column in token_bytes))
 
     places = np.empty(len(sequences.tokens), _PLACE)
@@ -87,9 +84,7 @@ def learn_merges(
     places["pair"][at] = Interner().add(keys)[0]
     del at, keys
 
-    pairs, gains, n_competing = _learn(
-        places, usage, supervised, frozen, token_bytes, np.sort(taken), rule, competing, n_tokens
-    )
+    pairs, gains, n_competing = _learn(places, usage, frozen, token_bytes, np.sort(taken), rule, competing, n_tokens)
     alive = places["token"] >= 0
     starts = np.concatenate(([0], np.cumsum(alive)))[sequences.starts]
     encoded = TokenSequences(places["token"][alive], starts)
@@ -98,7 +93,7 @@ def learn_merges(
 
 @compiled
 def _learn(
-    places: Array, usage: Usage, supervised: Array, frozen: Array, token_bytes: TokenBytes, taken: Array,
+    places: Array, usage: Usage, frozen: Array, token_bytes: TokenBytes, taken: Array,
     rule: MergeLimits, competing: CompetingMerges, n_tokens: int,
 ) -> tuple[Array, Array, int]:  # fmt: skip
     """Each pair has a linked list of its places, and waits in a heap under a gain that can only have fallen."""
@@ -142,7 +137,7 @@ def _learn(
         gain, found = pairs[pair].weight, [0][:0]
         if gain >= -bound * (1 - 1e-9):
             found = _places_of(pair, pairs, links, places)
-            gain = _gain(found, places, usage, supervised, frozen, rule)
+            gain = _gain(found, places, usage, frozen, rule)
         if gain < -bound or not found:
             if gain >= rule.threshold:
                 heapq.heappush(heap, (-gain, key, pair))
@@ -192,18 +187,15 @@ def _places_of(pair: int, pairs: Array, links: Array, places: Array) -> list[int
 
 
 @compiled
-def _gain(found: list[int], places: Array, usage: Usage, supervised: Array, frozen: Array, rule: MergeLimits) -> float:
-    weight, n_supervised, n_counted, sketch = 0.0, 0.0, 0, np.uint64(0)
+def _gain(found: list[int], places: Array, usage: Usage, frozen: Array, rule: MergeLimits) -> float:
+    weight, n_counted, sketch = 0.0, 0, np.uint64(0)
     for at in found:
         sequence = places[at].sequence
         if frozen[places[at].after]:
             return 0.0
         weight += usage.weight[sequence]
-        n_supervised += supervised[sequence]
         n_counted += usage.n_documents[sequence]
         sketch |= usage.sketch[sequence]
-    if n_supervised < rule.min_supervised:
-        return 0.0
     n_documents = distinct_documents(n_counted, sketch)
     return weight * (1 - rule.discount / n_documents) if n_documents >= rule.min_documents else 0.0
 

@@ -24,7 +24,7 @@ from vocabx_hf.protection.detect.pii import private_spans
 from vocabx_hf.tokenizer.base import BaseBpe
 from vocabx_hf.vocabulary.kernels.jit import Array
 from vocabx_hf.vocabulary.lattice.atoms import Atomiser, Steps
-from vocabx_hf.vocabulary.lattice.marks import Marker
+from vocabx_hf.vocabulary.lattice.marks import SpanTagger
 
 # A corpus of a few long examples counts as about this many documents, of at least this length.
 _FEW_DOCUMENTS, _MIN_DOCUMENT_LENGTH = 64, 4_000
@@ -66,7 +66,7 @@ class LatticeBuilder:
         self,
         base: BaseBpe,
         boundaries: ForcedBoundaries,
-        marker: Marker,
+        marker: SpanTagger,
         config: VocabXConfig,
         n_bytes: int,
         atomiser: Atomiser,
@@ -124,7 +124,7 @@ class LatticeBuilder:
 
     def segments(self, text: str, guarded: bool) -> Iterator[tuple[int, int]]:
         """The spans between added tokens and forced boundaries. With `guarded`, private strings are left out."""
-        private = private_spans(text, self._config.rules.strict_privacy) if guarded else []
+        private = private_spans(text, self._config.rules.is_for_training) if guarded else []
         hidden = [(start - (text[start - 1 : start] == " "), end) for start, end in reversed(private)]
         start = 0
         for end, resume in [*(match.span() for match in self._base.added_pattern.finditer(text)), (len(text), 0)]:

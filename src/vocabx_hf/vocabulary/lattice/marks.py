@@ -9,23 +9,24 @@ import numpy as np
 import regex
 
 from vocabx_hf.corpus.rendering.document import Document
+from vocabx_hf.protection.detect.copies import may_be_name
 from vocabx_hf.protection.detect.free_text import Span, free_spans, variable_prompt_spans
 from vocabx_hf.protection.detect.keys import Protections
 from vocabx_hf.vocabulary.kernels.jit import Array
 
-COPIED = 1  # in a value that an answer copies, or in other text that no new token may touch
-SOURCE = 2  # in text that such a value is copied from or with
+COPIED = 1  # in a value that an answer copies
+PRIVATE = 2  # in a name that an answer takes from its prompt, or in a template's date
+UNTOUCHABLE = COPIED | PRIVATE
 ANSWER_EDGE = 4  # an answer starts or ends here
 HOLDS_ANSWER_EDGE = 8  # the same, but inside this atom
-ANSWER = 16  # in an answer; marked only for a preset that enforces a minimum count, as are the rest
+ANSWER = 16  # in an answer; marked only for a preset that is for training, as are the rest
 FREE = 32  # in free text that the model writes
-READ = 64  # in the part of a prompt that varies
+VARIABLE_PROMPT = 64  # in the part of a prompt that varies
 
-_MAX_COPY_DISTANCE = 100_000
 _DATE = regex.compile(r"\d{4}-\d\d-\d\d|(?:\d\d? \p{L}{3,9}|\p{L}{3,9} \d\d?,) \d{4}")
 
 
-class Marker:
+class SpanTagger:
     def __init__(self, protections: Protections, by_role: bool, space_joins_digits: bool, dated: bool) -> None:
         """`dated` says that the chat template prints today's date, which will be another when the model is served."""
         self._protections, self._by_role, self._dated = protections, by_role, dated
@@ -38,7 +39,7 @@ class Marker:
         if self._by_role:
             free = free_spans(documents, self._kinds, self._protections.scanner)
             answers = [document.answers() for document in documents]
-            for mark, found in ((ANSWER, answers), (FREE, free), (READ, variable_prompt_spans(documents))):
+            for mark, found in ((ANSWER, answers), (FREE, free), (VARIABLE_PROMPT, variable_prompt_spans(documents))):
                 spans[mark] = [(at + a, at + b) for at, each in zip(origins, found, strict=False) for a, b in each]
         edges = []
         for document, origin in zip(documents, origins, strict=False):
@@ -61,17 +62,15 @@ class Marker:
         return marks
 
     def _untouchable(self, document: Document) -> Iterator[tuple[int, int, int]]:
-        """(mark, start, end) of the copied text, and of where it comes from."""
+        """(mark, start, end) of the copied and the private text."""
         text, protections = document.text, self._protections
-        for offset, value in protections.scanner.values(document) if "copy" in self._kinds.values() else ():
-            if self._kinds.get(value.key) == "copy" and value.text:
-                limit = offset or value.start
-                source = text.rfind(value.text, max(limit - _MAX_COPY_DISTANCE, 0), limit)
-                for mark, at in ((COPIED, offset + value.start), (SOURCE, source)):
-                    if at >= 0:
-                        yield mark, at, at + len(value.text)
-        for (start, end), run in protections.copy_finder.copies(document) if protections.copy_finder else ():
-            yield COPIED, start - (self._space_joins_digits and text[start - 1] == " "), end
-            yield SOURCE, *run
+        if "copy" in self._kinds.values():
+            for offset, value in protections.scanner.values(document):
+                if self._kinds.get(value.key) == "copy" and value.text:
+                    yield COPIED, offset + value.start, offset + value.start + len(value.text)
+        if protections.copy_finder:
+            for start, end in protections.copy_finder.copies(document):
+                mark = PRIVATE if may_be_name(text[start:end]) else COPIED
+                yield mark, start - (self._space_joins_digits and text[start - 1] == " "), end
         if self._dated and not document.is_plain:
-            yield from ((COPIED, *match.span()) for match in _DATE.finditer(document.parts[0][1]))
+            yield from ((PRIVATE, *match.span()) for match in _DATE.finditer(document.parts[0][1]))

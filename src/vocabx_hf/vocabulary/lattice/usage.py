@@ -10,7 +10,7 @@ from vocabx_hf.vocabulary.bpe.encode import TokenSequences
 from vocabx_hf.vocabulary.kernels.jit import Array, compiled
 from vocabx_hf.vocabulary.lattice.atoms import Steps
 from vocabx_hf.vocabulary.lattice.build import Lattice, gather
-from vocabx_hf.vocabulary.lattice.marks import ANSWER_EDGE, COPIED, HOLDS_ANSWER_EDGE
+from vocabx_hf.vocabulary.lattice.marks import ANSWER_EDGE, HOLDS_ANSWER_EDGE
 
 
 class Usage(NamedTuple):
@@ -77,12 +77,12 @@ def n_documents_of_tokens(lattice: Lattice, at: Array, encoded: TokenSequences, 
     return np.bincount(np.unique(pairs[tokens >= 0]) >> 32, minlength=n_tokens)
 
 
-def protected_steps(marks: Array, visited: Array) -> Array:
-    """A mask of the base's steps that lie in a copied value or cross an answer's edge."""
+def steps_across_answer_edges(marks: Array, visited: Array) -> Array:
+    """A mask of the base's steps that cross an answer's edge."""
     at = np.flatnonzero(visited)
     holder = at[np.searchsorted(at, np.flatnonzero(marks & (ANSWER_EDGE | HOLDS_ANSWER_EDGE)), side="right") - 1]
     crosses = (marks[holder] & (ANSWER_EDGE | HOLDS_ANSWER_EDGE)) != ANSWER_EDGE
-    protected = visited & ((marks & COPIED) > 0)
+    protected = np.zeros_like(visited)
     protected[holder[crosses]] = True
     return protected
 

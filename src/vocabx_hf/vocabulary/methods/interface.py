@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -39,13 +39,11 @@ class Budget:
     """Tokens that the method does not choose: added tokens and decisions."""
     max_macros: int
     max_subwords: int
-    min_documents: int
-    enforce_min_count: bool
-    """Whether macros must follow the base's pre-tokens, and subwords be common in the final encoding."""
+    min_examples: int
+    is_for_training: bool
+    """Whether every new token must reach `min_examples` in the final encoding, so that a fine-tune can learn it."""
     row_share: float = 0
     """The share of a generated token's cost that one row of the LM head takes. If not 0, a token must save more."""
-    min_saving: int = 0
-    """The tokens that a new token must save where the model writes free text, as `eligibility` counts them."""
     copies: bool = False
     """Whether answers copy values from the prompt."""
     may_grow: bool = False
@@ -63,6 +61,8 @@ class MethodInput:
     budget: Budget
     config: VocabXConfig
     settings: SearchSettings
+    barred: Sequence[str] = ()
+    """Normalised texts that no new token may contain."""
 
     @property
     def vocab_size(self) -> int:

@@ -14,8 +14,8 @@ from vocabx_hf.vocabulary.kernels.hashing import Interner, hash_strings, keys_of
 from vocabx_hf.vocabulary.kernels.jit import Array
 from vocabx_hf.vocabulary.lattice.atoms import Atomiser, Steps
 from vocabx_hf.vocabulary.lattice.build import Block, gather
-from vocabx_hf.vocabulary.lattice.marks import ANSWER_EDGE, COPIED
-from vocabx_hf.vocabulary.lattice.usage import Usage, base_path, protected_steps
+from vocabx_hf.vocabulary.lattice.marks import ANSWER_EDGE, UNTOUCHABLE
+from vocabx_hf.vocabulary.lattice.usage import Usage, base_path, steps_across_answer_edges
 from vocabx_hf.vocabulary.methods.interface import MethodInput
 
 
@@ -74,7 +74,9 @@ def count(given: MethodInput, joins: Callable[[str], object] | None = None, patt
         starts, ends = edges[::2], edges[1::2] + 1
         opens_step = np.diff(at, prepend=-1) > 0
         frozen = (
-            word_protected | np.roll(word_protected, 1) | (opens_step & (block.marks[at] & (ANSWER_EDGE | COPIED) > 0))
+            word_protected
+            | np.roll(word_protected, 1)
+            | (opens_step & (block.marks[at] & (ANSWER_EDGE | UNTOUCHABLE) > 0))
         )
         flagged = (2 * words + frozen).astype(np.int32)
         numbers, firsts = interner.add(keys_of_runs(flagged, starts, ends))
@@ -94,12 +96,13 @@ def _words_of(block: Block, steps: Steps) -> tuple[Array, Array, Array]:
     visited = base_path(block.step, steps.stride)
     taken = block.step[visited]
     at = np.repeat(np.flatnonzero(visited), np.diff(steps.starts)[taken])
-    return steps.pretokens[gather(steps.starts, taken)], protected_steps(block.marks, visited)[at], at
+    protected = steps_across_answer_edges(block.marks, visited) | ((block.marks & UNTOUCHABLE) > 0)
+    return steps.pretokens[gather(steps.starts, taken)], protected[at], at
 
 
 def by_frequency(given: MethodInput, limit: int, as_macro: bool) -> MergeLimits:
     """Plain frequency, as in the papers. A pair needs as many examples as the preset asks of a macro or a subword."""
-    return MergeLimits(limit, 1, given.budget.min_documents if as_macro or given.budget.enforce_min_count else 1)
+    return MergeLimits(limit, 1, given.budget.min_examples if as_macro or given.budget.is_for_training else 1)
 
 
 def reserved(given: MethodInput) -> Array:

@@ -20,7 +20,7 @@ def choose(given: MethodInput) -> Selection:
     base, counts = given.base, count(given, bool)
     limit, frequencies = min(given.budget.max_macros, given.n_free), {}
     for n_words in range(2, MAX_WORDS + 1):
-        for frequency, words in zip(*_commonest(counts.runs, n_words, given.budget.min_documents, limit), strict=True):
+        for frequency, words in zip(*_commonest(counts.runs, n_words, given.budget.min_examples, limit), strict=True):
             text = "".join(counts.words[word] for word in words)
             if len(text.encode()) <= MAX_MACRO_BYTES and base.to_token_string(text) not in base.index:
                 frequencies[text] = float(frequency)

@@ -12,15 +12,15 @@ from vocabx_hf.vocabulary.methods.vocabx.unspaced import Unspaced, is_unspaced
 
 def choose(given: MethodInput) -> Selection:
     # 1. Lay the text out as arrays, with a position for each place where a macro may start (`lattice`).
-    splits_words = given.config.rules.splits_words
+    splits_words = not given.budget.is_for_training
     by_character = splits_words and given.config.max_macros is None and not given.budget.copies
     unspaced = Unspaced(given.base) if by_character and is_unspaced(given.documents) else None
     builder = given.new_builder(Atomiser(unspaced.pattern if unspaced else given.base.pattern, splits_words))
 
     # 2. Find every repeat that enough examples have (`candidates`).
-    index = CandidateIndex(given.documents, builder, given.base, given.budget.min_documents, given.settings)
+    index = CandidateIndex(given.documents, builder, given.base, given.budget.min_examples, given.settings)
 
-    # 3. Rule out the repeats that touch protected text (`eligibility`), and count what each of the others would
+    # 3. Rule out the repeats that the policy vetoes (`policy`), and count what each of the others would
     #    save (`gains`) and what each base token does (`bpe.prune`).
     selector = Selector(index, given, unspaced)
 

@@ -7,7 +7,6 @@ import numpy as np
 from vocabx_hf.vocabulary.kernels.jit import Array
 from vocabx_hf.vocabulary.lattice.usage import Usage, damp_burstiness, pretoken_usage
 from vocabx_hf.vocabulary.methods.interface import Budget
-from vocabx_hf.vocabulary.methods.vocabx.eligibility import least_gains
 from vocabx_hf.vocabulary.methods.vocabx.gains import accept
 from vocabx_hf.vocabulary.methods.vocabx.index import CandidateIndex
 
@@ -29,11 +28,10 @@ class Macros:
         self.gains, self.n_documents = np.zeros((2, len(eligible)))
         doublings = np.log2(np.maximum(index.candidates.n_atoms, 1), dtype=np.float32)
         self._discount = np.minimum(_DISCOUNT + _DISCOUNT_PER_DOUBLING * doublings, _MAX_DISCOUNT)
-        self._least = least_gains(index.lattice, index.candidates, budget.min_saving)
 
     def recount(self, live: Array, pretoken_costs: Array, *, steady: bool = False, as_shipped: bool = False) -> None:
         """Bring the parse, `state` and the `live` candidates' gains up to date."""
-        n_dropped = 0 if as_shipped or self._budget.enforce_min_count else _DROPOUT_DOCUMENTS
+        n_dropped = 0 if as_shipped or self._budget.is_for_training else _DROPOUT_DOCUMENTS
         dropout = n_dropped / np.maximum(self.n_documents[self.chosen], 2)
         blocks = self.estimator.next_sample() if self.estimator else ()
         state = self._index.counter.run(live, self.chosen, pretoken_costs, dropout, blocks)
@@ -42,9 +40,8 @@ class Macros:
             state = self.estimator.extend(state, live, self.chosen)
         self.state = state
         n = self.n_documents[live] = state.n_documents
-        reliability = np.where(n >= self._budget.min_documents, 1 - self._discount[live] / np.maximum(n, 1), 0)
+        reliability = np.where(n >= self._budget.min_examples, 1 - self._discount[live] / np.maximum(n, 1), 0)
         gains = np.maximum(damp_burstiness(state.saving, state.peak, n), 0) * reliability
-        gains[gains < self._least[live]] = 0
         self.gains[live] = (
             _MEMORY * self.gains[live] + (1 - _MEMORY) * gains if steady and n_dropped and not blocks else gains
         )
@@ -58,7 +55,7 @@ class Macros:
         share = index.estimator.share_seen if self.estimator else index.estimator.lattice_share
         return usage._replace(weight=usage.weight / share)
 
-    def swap(self, threshold: float, admission: float, limit: int) -> None:
+    def update_selection(self, threshold: float, admission: float, limit: int) -> None:
         """Drop the macros that no longer pay, and add those that gain the threshold."""
         index, gains, parse = self._index, self.gains, self._index.counter.parse
         wanted = np.flatnonzero(~self.chosen & (gains >= threshold))
@@ -78,7 +75,7 @@ class Macros:
         """Which macros match does not depend on the BPE, so what this leaves stays common enough to train."""
         while True:
             self.recount(self.chosen, pretoken_costs, steady=True)
-            rare = self.chosen & ((self.n_documents < self._budget.min_documents) | (self.gains < self._least))
-            if not (self._budget.enforce_min_count and rare.any()):
+            rare = self.chosen & (self.n_documents < self._budget.min_examples)
+            if not (self._budget.is_for_training and rare.any()):
                 return
             self.chosen &= ~rare

@@ -9,11 +9,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 
 from vocabx_hf.progress import bar
+from vocabx_hf.tokenizer.loading import untruncated
 from vocabx_hf.vocabulary.bpe.copying import Copying
 from vocabx_hf.vocabulary.bpe.encode import Strings
 from vocabx_hf.vocabulary.bpe.prior import UnseenPrior
@@ -21,21 +21,12 @@ from vocabx_hf.vocabulary.bpe.token_bytes import describe_tokens
 from vocabx_hf.vocabulary.bpe.train import MergeLimits, Merges, learn_merges
 from vocabx_hf.vocabulary.kernels.hashing import hash_strings
 from vocabx_hf.vocabulary.kernels.jit import Array
-from vocabx_hf.vocabulary.lattice.marks import READ
-from vocabx_hf.vocabulary.lattice.usage import Usage, base_path, n_documents_of_tokens, pretoken_usage, protected_steps
+from vocabx_hf.vocabulary.lattice.usage import Usage, base_path, n_documents_of_tokens, pretoken_usage
 from vocabx_hf.vocabulary.methods.interface import MINERS, SIZE_MULTIPLE, MethodInput, NewToken, Selection, aligned
-from vocabx_hf.vocabulary.methods.vocabx.eligibility import (
-    are_numbers,
-    contain,
-    hold_free_numbers,
-    predictability,
-    respects_protection,
-    spare_prompts,
-    supervised_per_cost,
-    writes_free_text,
-)
 from vocabx_hf.vocabulary.methods.vocabx.index import CandidateIndex
 from vocabx_hf.vocabulary.methods.vocabx.macros import Macros
+from vocabx_hf.vocabulary.methods.vocabx.policy import apply_policy
+from vocabx_hf.vocabulary.methods.vocabx.repeats import Repeats
 from vocabx_hf.vocabulary.methods.vocabx.unspaced import Unspaced
 
 _FALL = 0.7
@@ -44,6 +35,8 @@ _ROUNDS_PER_RELEARN = 3
 # Gains mostly fall, so a candidate below this share of the threshold is not recounted, except in these swap rounds.
 _LIVE, _FULL_RECOUNTS = 0.5, (1, 3)
 _MAX_RETRIES = 8
+# Decisions recur, so this much text shows nearly all of them, in about a second.
+_BASE_SPLIT_BYTES = 2 << 20
 # Nothing that saves less than this share of a token is admitted, however much room there is.
 _LEAST_GAIN = 0.1
 _SUBWORD_DISCOUNT = 0.8
@@ -54,14 +47,13 @@ _MAX_LOSS, _MAX_LOSS_OF_SAVING = 0.001, 0.2
 class Selector:
     def __init__(self, index: CandidateIndex, given: MethodInput, unspaced: Unspaced | None) -> None:
         base, merge_tree, decisions, budget = given.base, given.merge_tree, given.decisions, given.budget
-        self._splits_words = given.config.rules.splits_words
-        budget = budget if writes_free_text(index.lattice) else replace(budget, min_saving=0)
+        self._splits_words = not budget.is_for_training
         self.index, self.base, self.merge_tree, self.budget, self.unspaced = index, base, merge_tree, budget, unspaced
         lattice, candidates = index.lattice, index.candidates
         self._least_price = float(lattice.price.min(where=lattice.price > 0, initial=lattice.price.max(initial=1)))
         self._vocab_size, self._n_free = given.vocab_size, given.n_free
         self._copying = Copying(base, merge_tree.usable) if budget.copies else None
-        self._prior = UnseenPrior(base, self._copying, by_script=budget.enforce_min_count)
+        self._prior = UnseenPrior(base, self._copying, by_script=budget.is_for_training)
         self.token_bytes = describe_tokens(base.tokens, base.byte_level)
         token_strings = [base.to_token_string(pretoken) for pretoken in lattice.pretokens]
         self.pretokens = Strings(base, token_strings)
@@ -80,33 +72,18 @@ class Selector:
             eligible |= np.isin(candidates.hash, self.token_bytes.hash[unspaced.words])
         eligible &= np.array([miner in index.settings.miners for miner in MINERS])[candidates.miner]
         eligible[0] = False
-        if budget.enforce_min_count or lattice.marks.any():
-            eligible &= respects_protection(candidates, lattice.marks, on_pretoken, budget.enforce_min_count)
-        self.frozen = self.is_decision | (
-            pretoken_usage(lattice, protected_steps(lattice.marks, on_pretoken)).n_documents > 0
-        )
-        if (read := (lattice.marks & READ) > 0).any():
-            eligible &= spare_prompts(lattice, candidates)
-            self.frozen |= pretoken_usage(lattice, on_pretoken & read).n_documents > 0
-        if budget.min_saving and given.config.rules.spares_numbers:
-            eligible &= ~hold_free_numbers(lattice, candidates)
-        if budget.min_saving and (least := given.config.rules.min_predictability):
-            eligible &= predictability(lattice, candidates) >= least
-        if excluded := list(map(base.normalise, given.config.exclude)):
-            eligible &= ~contain(lattice, candidates, excluded)
-            self.frozen |= np.array(
-                [any(text in pretoken for text in excluded) for pretoken in lattice.pretokens], bool
-            )
-        self.n_documents_at_start = merge_tree.usage(self.unpruned, pretoken_usage(lattice, on_pretoken))[1]
-        self._supervised_per_cost = np.zeros(len(token_strings))
-        if budget.min_saving:
-            self.frozen |= are_numbers(lattice.pretokens)
-            self._supervised_per_cost = supervised_per_cost(lattice, on_pretoken)
+        vetoed, vetoed_positions = apply_policy(Repeats(lattice, candidates, on_pretoken), given.config, given.barred)
+        eligible &= ~vetoed
+        self.frozen = self.is_decision | (pretoken_usage(lattice, on_pretoken & vetoed_positions).n_documents > 0)
+        if given.barred:
+            self.frozen |= np.array([any(text in word for text in given.barred) for word in lattice.pretokens], bool)
 
+        _, self.n_documents_at_start = merge_tree.usage(self.unpruned, pretoken_usage(lattice, on_pretoken))
         self.macros = Macros(index, eligible, budget)
         self.macros.recount(eligible, self.pretoken_costs)
         self.cost_before, self._generated_before = self.macros.state.cost, self.macros.state.dearest_cost
         self._n_base_needed = 0
+        self._in_base_split = _tokens_in_base_split(given)
         self.values, self.kept = self._base_values(self.macros.leftover()), merge_tree.usable
         self.subword_gains = np.zeros(0)
 
@@ -118,9 +95,13 @@ class Selector:
                 admission = self._admission_threshold()
                 threshold = admission if n_swap_rounds else max(threshold * _FALL, admission)
                 n_rounds, n_swap_rounds = n_rounds + 1, n_swap_rounds + (threshold == admission)
-                self.macros.swap(threshold, admission, min(self.budget.max_macros, self._n_free))
+                self.macros.update_selection(threshold, admission, min(self.budget.max_macros, self._n_free))
                 self._recount(max(threshold * _FALL, admission), n_swap_rounds)
-                if n_swap_rounds % 2 if n_swap_rounds else n_rounds % _ROUNDS_PER_RELEARN == 0:
+                if n_swap_rounds > 0:
+                    should_refit = n_swap_rounds % 2 == 1
+                else:
+                    should_refit = n_rounds % _ROUNDS_PER_RELEARN == 0
+                if should_refit:
                     self._refit_bpe(threshold)
                 show(0.9 * math.log(max(top / threshold, 1)) / math.log(max(top / admission, 2)))
 
@@ -167,11 +148,11 @@ class Selector:
     def _learn_subwords(self, usage: Usage, threshold: float, limit: int, barred: Sequence[Array] = ()) -> Merges:
         """Merges that go on from where the base's stop. A word seen once may recur, but is too rare to train."""
         taken = np.concatenate((self.taken, self.index.candidates.hash[self.macros.chosen], *barred))
-        min_documents = self.budget.min_documents if self.budget.enforce_min_count else 1
-        rule = MergeLimits(limit, threshold, min_documents, _SUBWORD_DISCOUNT, self.budget.min_saving)
+        min_documents = self.budget.min_examples if self.budget.is_for_training else 1
+        rule = MergeLimits(limit, threshold, min_documents, _SUBWORD_DISCOUNT)
         pretokens, _ = self.pretokens.encode(self.kept, self.whole)
-        frozen, supervised = np.repeat(self.frozen, np.diff(pretokens.starts)), self._supervised_per_cost * usage.weight
-        return learn_merges(pretokens, usage, frozen, self.token_bytes, taken, rule, supervised=supervised)
+        frozen = np.repeat(self.frozen, np.diff(pretokens.starts))
+        return learn_merges(pretokens, usage, frozen, self.token_bytes, taken, rule)
 
     def _set_subwords(self, subwords: Merges) -> None:
         self.subword_gains = subwords.gains
@@ -228,21 +209,32 @@ class Selector:
         vocab_size = aligned(vocab_size, n_others + int(np.isposinf(self.values).sum()))
         if (needed := n_others + self._n_base_needed) > vocab_size:
             vocab_size = needed + -needed % SIZE_MULTIPLE
-        self.kept = self.merge_tree.best(self.values, vocab_size - n_others)
+        self.kept = self.merge_tree.best(self._used_first(vocab_size - n_others), vocab_size - n_others)
+
+    def _used_first(self, room: int) -> Array:
+        """The values, but with the tokens of the training text above all others, even where a macro hides them.
+
+        Where a runtime ignores the macros, that text then still gets the base's own split. In a vocabulary that they
+        would mostly fill, unseen text needs the room more.
+        """
+        used = self.merge_tree.raise_parents((self._in_base_split | (self.n_documents_at_start > 0)).astype(float)) > 0
+        if used.sum() > room / 2:
+            return self.values
+        return self.values + used * (self.values.max(where=np.isfinite(self.values), initial=0) + 1)
 
     def _frequent_subwords(self, usage: Usage, admission: float, limit: int) -> Merges:
         """Subwords that each occur in enough documents once all have been applied, if the preset asks for that."""
         barred: list[Array] = []
         for attempt in range(limit + _MAX_RETRIES + 1):
             subwords = self._learn_subwords(usage, admission, limit, barred)
-            if not self.budget.enforce_min_count:
+            if not self.budget.is_for_training:
                 break
             n_base = len(self.base.tokens)
             parse = self.index.counter.parse
             n_documents = n_documents_of_tokens(
                 self.index.lattice, parse.visited & (parse.macro == 0), subwords.encoded, n_base, len(subwords.gains)
             )
-            rare = np.flatnonzero(n_documents < self.budget.min_documents)
+            rare = np.flatnonzero(n_documents < self.budget.min_examples)
             if not len(rare):
                 break
             if attempt < _MAX_RETRIES:
@@ -270,7 +262,7 @@ class Selector:
 
         values = np.concatenate((self.values[self.kept & np.isfinite(self.values)], subwords.gains, gains))
         tokens, base_merges = base.pruned(self.kept)
-        if not (self.budget.enforce_min_count or self.frozen.any()):
+        if not (self.budget.is_for_training or self.frozen.any()):
             merges += _shortcuts(new_tokens, tokens, set(merges))
         selection = Selection(
             tokens + [new.token for new in new_tokens], base_merges + merges, new_tokens, macros,
@@ -282,6 +274,18 @@ class Selector:
             if self.unspaced
             else selection
         )
+
+
+def _tokens_in_base_split(given: MethodInput) -> Array:
+    """A mask of the tokens that the base gives a sample. The lattice lacks those inside decisions and across edges."""
+    base, sample = given.base, given.documents.split(_BASE_SPLIT_BYTES)[0]
+    used = np.zeros(len(base.tokens), bool)
+    if given.decisions:
+        texts = [document.text[:_BASE_SPLIT_BYTES] for document in sample]
+        encodings = untruncated(base.tokenizer).encode_batch_fast(texts, add_special_tokens=False)
+        tokens = map(base.tokenizer.id_to_token, {i for encoding in encodings for i in encoding.ids})
+        used[[base.index[token] for token in tokens if token in base.index]] = True
+    return used
 
 
 def _shortcuts(new_tokens: list[NewToken], kept: list[str], merges: set[tuple[str, str]]) -> list[tuple[str, str]]:

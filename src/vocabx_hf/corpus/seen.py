@@ -1,0 +1,105 @@
+"""Which prompts a model was trained on, kept without their text, so that none of them counts as held out."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import re
+import unicodedata
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from vocabx_hf.corpus.examples.example import Chat, Example
+from vocabx_hf.corpus.examples.messages import calls_of, text_of
+from vocabx_hf.corpus.rendering.render import Renderer
+from vocabx_hf.folders import SEEN_FILE
+from vocabx_hf.tokenizer.loading import repo_file
+
+# With four bytes, about one new prompt in 500 is taken for one of a million seen, and merely goes unscored. Any one
+# digest fits countless texts, so the list gives no prompt away, although it can confirm a guess at a whole one.
+_DIGEST = np.dtype("<u4")
+_SPECIAL_TOKEN = re.compile(r"<[^<>\s]{1,40}>")
+
+
+class PromptKey(NamedTuple):
+    """Digests of what an example asks before its last answer, whatever its shape, its case and its spacing."""
+
+    request: int
+    """Without the system prompt and the tools."""
+    whole: int
+
+    @classmethod
+    def of(cls, example: Example) -> PromptKey:
+        if not isinstance(example, Chat):
+            return cls(*[_digest(example.texts()[0])] * 2)
+        asked = example.unanswered()
+        request = [picture.digest for picture in asked.images]
+        setting = [json.dumps(tool, sort_keys=True, default=str) for tool in asked.tools]
+        for turn in asked.messages:
+            calls = [json.dumps(call, sort_keys=True, default=str) for call in calls_of(turn)]
+            (setting if turn["role"] in ("system", "developer") else request).extend([text_of(turn), *calls])
+        return cls(_digest("".join(request)), _digest("".join(setting + request)))
+
+
+def requests_tell_apart(keys: Collection[PromptKey]) -> bool:
+    """They do not where each example has its document in the system prompt, and all ask the same of it."""
+    return len({key.request for key in keys}) > len({key.whole for key in keys}) / 2
+
+
+@dataclass(frozen=True, eq=False)
+class SeenPrompts:
+    digests: NDArray[np.uint32] = field(default_factory=lambda: np.zeros(0, _DIGEST))
+    """Sorted."""
+
+    @classmethod
+    def of(cls, examples: Iterable[Example], renderer: Renderer) -> SeenPrompts:
+        """The prompt of each answer, and each example as one text, which is how a `formatting_func` gives it."""
+        keys: set[PromptKey] = set()
+        digests = set()
+        for example in examples:
+            keys.update(map(PromptKey.of, example.turns()))
+            digests.add(_digest_as_text(example, renderer))
+        digests.update(key.whole for key in keys)
+        if requests_tell_apart(keys):
+            digests.update(key.request for key in keys)
+        return cls(np.array(sorted(digests), _DIGEST))
+
+    @classmethod
+    def load(cls, name: str) -> SeenPrompts:
+        """Empty for a model that has no such list."""
+        path = repo_file(name, SEEN_FILE)
+        return cls(np.fromfile(path, _DIGEST)) if path else cls()
+
+    def save(self, folder: Path) -> None:
+        (folder / SEEN_FILE).write_bytes(self.digests.tobytes())
+
+    def __bool__(self) -> bool:
+        return bool(len(self.digests))
+
+    def __or__(self, other: SeenPrompts) -> SeenPrompts:
+        return SeenPrompts(np.union1d(self.digests, other.digests))
+
+    def has_prompt(self, example: Example) -> bool:
+        return any(map(self._has, PromptKey.of(example)))
+
+    def has_text(self, example: Example, renderer: Renderer) -> bool:
+        return bool(self) and self._has(_digest_as_text(example, renderer))
+
+    def _has(self, digest: int) -> bool:
+        at = np.searchsorted(self.digests, _DIGEST.type(digest))
+        return bool(at < len(self.digests) and self.digests[at] == digest)
+
+
+def _digest_as_text(example: Example, renderer: Renderer) -> int:
+    document = renderer.render(example)
+    return _digest(_SPECIAL_TOKEN.sub("", document.text) + "".join(document.image_digests))
+
+
+def _digest(text: str) -> int:
+    folded = "".join(unicodedata.normalize("NFKC", text).casefold().split()).encode(errors="replace")
+    return int.from_bytes(hashlib.blake2b(folded, digest_size=_DIGEST.itemsize).digest(), "little")

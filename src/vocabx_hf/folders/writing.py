@@ -1,0 +1,150 @@
+"""Write a file or a model's folder whole, or not at all."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from vocabx_hf.folders import ANSWERS_FILE, MODEL_FILES, SEEN_FILE, STALE_FILES, model_files
+
+# The pickled arguments of an earlier save hold its Hub token, and earlier releases kept the answers in the folder.
+_OF_THE_OLD_MODEL = (
+    *MODEL_FILES, *STALE_FILES, "tekken.json", "chat_template.json", "training_args.bin", ANSWERS_FILE, SEEN_FILE,
+)  # fmt: skip
+# Nothing loads without these, so where files must move one by one, they are the first to go and the last to come.
+_KEYSTONES = ("config.json", "adapter_config.json", "tokenizer_config.json", "tokenizer.json")
+_AT_WORKING_DIRECTORY, _RENAME_EXCHANGE = -100, 2
+
+
+def atomic_write(path: Path, text: str) -> None:
+    """A full disk or a kill leaves the file as it was."""
+    draft = path.with_name(f".{path.name}.part")
+    try:
+        draft.write_bytes(text.encode())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def replacing(output: Path, outdated: tuple[str, ...] = _OF_THE_OLD_MODEL) -> Iterator[Path]:
+    """Yield a draft folder. If the block succeeds, its files enter `output`, and those that match `outdated` go.
+
+    Checkpoints and the user's other files stay. The folder's README.md is in the draft, to be updated.
+    """
+    output = output.resolve()
+    clear_drafts(output)
+    scratch = Path(tempfile.mkdtemp(prefix=_draft_prefix(output), dir=_place_for_drafts(output)))
+    try:
+        with FileLock(scratch / "lock"):
+            draft = scratch / "new"
+            draft.mkdir()
+            if (output / "README.md").is_file():
+                shutil.copyfile(output / "README.md", draft / "README.md")
+            yield draft
+            if not draft.exists():  # The block has put it elsewhere.
+                return
+
+            for path in filter(Path.is_file, draft.rglob("*")):
+                with path.open("rb+") as file:
+                    os.fsync(file.fileno())
+            if not _exchange(draft, output, outdated):
+                (scratch / "outdated").write_text("\n".join(outdated))
+                draft.rename(scratch / "whole")
+                _move_files(scratch, output)
+    finally:
+        _move_files(scratch, output)  # Ctrl-C may have stopped the first try.
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def clear_drafts(output: Path) -> None:
+    """Finish or remove what killed runs left. A live one holds its lock."""
+    for scratch in {*_nearest_parent(output).glob(".*"), *output.glob(".*")}:
+        if scratch.name.startswith(_draft_prefix(output)):
+            with suppress(Timeout):
+                with FileLock(scratch / "lock", timeout=0):
+                    _move_files(scratch, output)
+                shutil.rmtree(scratch, ignore_errors=True)
+
+
+def must_stay(output: Path) -> bool:
+    """Whether the folder itself cannot be exchanged for another."""
+    return Path.cwd().is_relative_to(output) or os.path.ismount(output)
+
+
+def _place_for_drafts(output: Path) -> Path:
+    parent = _nearest_parent(output)
+    return output if output.is_dir() and (must_stay(output) or not os.access(parent, os.W_OK)) else parent
+
+
+def _nearest_parent(output: Path) -> Path:
+    return next((parent for parent in output.parents if parent.exists()), output)
+
+
+def _draft_prefix(output: Path) -> str:
+    return f".{output.name}.vocabx-draft."
+
+
+def _exchange(draft: Path, output: Path, outdated: tuple[str, ...]) -> bool:
+    """Put the draft in the folder's place in one step, with links to all that stays. Returns whether that worked."""
+    if not output.exists():
+        output.parent.mkdir(parents=True, exist_ok=True)
+        draft.rename(output)
+        return True
+    rename = getattr(ctypes.CDLL(None), "renameat2", None) if sys.platform == "linux" else None
+    if rename is None or draft.is_relative_to(output):
+        return False
+
+    gone = {path.name for path in (*model_files(output, outdated), *draft.iterdir())}
+    staying = [path for path in output.iterdir() if path.name not in gone]
+    with suppress(OSError):  # Some file systems have no links.
+        for path in staying:
+            _link(path, draft / path.name)
+        shutil.copymode(output, draft)
+        if rename(_AT_WORKING_DIRECTORY, bytes(draft), _AT_WORKING_DIRECTORY, bytes(output), _RENAME_EXCHANGE) == 0:
+            return True
+    for path in staying:
+        _remove(draft / path.name)
+    return False
+
+
+def _link(source: Path, target: Path) -> None:
+    if source.is_dir() and not source.is_symlink():
+        shutil.copytree(source, target, symlinks=True, copy_function=os.link)
+    else:
+        os.link(source, target, follow_symlinks=False)
+
+
+def _move_files(scratch: Path, output: Path) -> None:
+    """Old and new files never load together. The draft's name says how far this came, so it can be taken up again."""
+    whole, moving = scratch / "whole", scratch / "moving"
+    if whole.exists():
+        output.mkdir(parents=True, exist_ok=True)
+        listed = scratch / "outdated"
+        outdated = tuple(listed.read_text().split("\n")) if listed.exists() else _OF_THE_OLD_MODEL
+        for path in _keystones_first(model_files(output, outdated)):
+            _remove(path)
+        whole.rename(moving)
+    for path in reversed(_keystones_first(list(moving.glob("*")))):
+        if path.is_dir():
+            _remove(output / path.name)
+        path.replace(output / path.name)
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def _keystones_first(paths: list[Path]) -> list[Path]:
+    return sorted(paths, key=lambda path: _KEYSTONES.index(path.name) if path.name in _KEYSTONES else len(_KEYSTONES))

@@ -1,0 +1,219 @@
+"""Calibrate a trained model's head for greedy decoding.
+
+Tokens that start with the same piece share its probability. If ` has`, ` has a` and ` has been` get 0.2 each, greedy
+decoding writes ` is` at 0.4, which the model thinks less likely. So each macro gets a bias, fitted on the training
+answers, under which the likeliest token is the one that choosing piece by piece would reach.
+
+1. Run the model, and keep its likeliest tokens at each place.
+2. Fit the biases to the labels. That undoes any earlier calibration, so calibrating twice is calibrating once.
+3. Move each group's probability onto the token that choosing piece by piece reaches, and fit the biases to that.
+4. Fold the biases into the head's rows, along a direction that every hidden state has about equally much of.
+"""
+
+from __future__ import annotations
+
+import random
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import islice
+from typing import Any, NamedTuple
+
+import torch
+
+from vocabx_hf.corpus.examples.example import Example
+from vocabx_hf.corpus.examples.shapes import parse_example
+from vocabx_hf.corpus.reading.sources import rows_of
+from vocabx_hf.errors import VocabXError
+from vocabx_hf.model.head import evaluating, run_head
+from vocabx_hf.model.remap import unwrapped
+from vocabx_hf.progress import track
+from vocabx_hf.tokenizer.loading import tokenizer_of
+from vocabx_hf.tokenizer.manifest import is_adapted
+from vocabx_hf.tokenizer.pieces import Pieces
+from vocabx_hf.training.checks import check_same_vocabulary
+from vocabx_hf.training.embeddings.head_rows import add_to_head
+from vocabx_hf.training.labels import Labeller
+
+# A pass without gradients costs a third of one with, so a fifth of the examples adds about 7% to an epoch.
+_SHARE_OF_EXAMPLES, _MIN_EXAMPLES, MAX_EXAMPLES = 0.2, 64, 2_000
+# These bound the memory, whatever the data: 64 tokens at each of 12,000 places, and the logits of one example.
+_N_LIKELIEST, _MAX_POSITIONS, _MAX_POSITIONS_EACH, _MAX_TOKENS = 64, 12_000, 256, 2_048
+# A walk goes on to the next piece if that holds this share of the probability that stops here. It is below 1 since a
+# shorter token is also how a longer phrase begins that has no macro.
+GO_ON_RATIO = 0.25
+# A token below this probability changes no choice.
+_MIN_PROBABILITY = 1e-3
+# One sighting says too little about a token, and half a count keeps a bias finite.
+_MIN_SIGHTINGS, _PSEUDO_COUNT = 2, 0.5
+_N_ITERATIONS = 100
+# A fit that would move the average use by less, in logits, has found the head calibrated already.
+_NO_CHANGE = 0.05
+# Keeps the direction short, since in a tied model it changes the input embeddings too.
+_RIDGE = 1e-3
+ALL_ROWS = False
+
+
+class _Sample(NamedTuple):
+    """A row for each place in the answers."""
+
+    ids: torch.Tensor
+    probabilities: torch.Tensor
+    """Of `ids`: the likeliest tokens, with the label among them."""
+    labels: torch.Tensor
+    direction: torch.Tensor
+    """Added to a row of the head, it raises that token's logit by about 1 everywhere."""
+
+
+def calibrate_head(model: Any, tokenizer: Any, examples: Iterable[Any]) -> None:
+    """Calibrate a trained model with an adapted vocabulary, in place, so that greedy decoding picks the best words.
+
+    Only rows of the head change, so every stock runtime gains. The callback does this by itself.
+
+    Args:
+        model: A transformers model, or a PEFT model around one.
+        tokenizer: Its adapted tokenizer, or its processor if it reads images.
+        examples: Training examples with answers, in any shape that vocabx reads. A sample of them is used.
+    """
+    if not is_adapted(tokenizer_of(tokenizer)):
+        raise VocabXError("This tokenizer has the base's vocabulary, so there is nothing to calibrate.")
+    check_same_vocabulary(unwrapped(model).config, tokenizer_of(tokenizer))
+    if isinstance(examples, (str, Mapping)):
+        raise VocabXError(f"examples is a single {type(examples).__name__}. Pass a list or one split of a data set.")
+    # A stream may have no end.
+    parsed = [each for each in map(parse_example, islice(rows_of(examples), 50 * MAX_EXAMPLES)) if each.has_answer]
+    if not parsed:
+        raise VocabXError("No example has an answer to calibrate on. Pass the examples that the model was trained on.")
+    calibrate(model, tokenizer, random.Random(0).sample(parsed, n_examples_for(len(parsed))))
+
+
+def n_examples_for(n_trained_on: int) -> int:
+    return min(max(round(_SHARE_OF_EXAMPLES * n_trained_on), _MIN_EXAMPLES), n_trained_on, MAX_EXAMPLES)
+
+
+def calibrate(model: Any, processor: Any, examples: Sequence[Example], *, undo: bool = False) -> None:
+    """With `undo`, stop after fitting the labels, as training wants the head. Sharded, every process calls this."""
+    pieces = Pieces(tokenizer_of(processor)).of_macros
+    sample = _sample(model, processor, examples) if pieces else None
+    if sample is None:
+        return
+
+    n_rows = int(max(sample.ids.max(), max(pieces))) + 1
+    sightings = torch.bincount(sample.labels, minlength=n_rows).double()
+    fitted = torch.zeros(n_rows, dtype=torch.bool)
+    fitted[list(pieces)] = True
+    if ALL_ROWS:
+        fitted[[each[0] for each in pieces.values()]] = True
+    fitted &= sightings >= _MIN_SIGHTINGS
+
+    bias = _fit(sample, sightings, fitted)
+    if not undo:
+        targets = _piecewise_counts(sample.ids, _biased(sample, bias), pieces, n_rows)
+        bias = _fit(sample, targets, fitted)
+
+    if (bias.abs() * sightings).sum() > _NO_CHANGE * sightings[fitted].sum():
+        add_to_head(model, fitted.nonzero()[:, 0], bias[fitted, None].float() * sample.direction)
+
+
+def _sample(model: Any, processor: Any, examples: Sequence[Example]) -> _Sample | None:
+    context = getattr(unwrapped(model).config.get_text_config(), "max_position_embeddings", None)
+    labeller = Labeller(processor, min(context or _MAX_TOKENS, _MAX_TOKENS))
+    ids, probabilities, labels = [], [], []
+    gram = total = torch.zeros((), dtype=torch.float64)
+    slope = torch.zeros(2, dtype=torch.float64)
+    n_positions = 0
+    with evaluating(model):
+        for example in track(examples, "Calibrating the head", len(examples)):
+            run = run_head(model, labeller([example]), _MAX_POSITIONS_EACH)
+            if run is None:
+                continue
+            ranked = run.logits.scatter(1, run.labels[:, None], torch.inf)
+            likeliest = ranked.topk(min(_N_LIKELIEST, ranked.shape[1])).indices
+            ids.append(likeliest.cpu())
+            probabilities.append(run.logits.softmax(dim=1).gather(1, likeliest).cpu())
+            labels.append(run.labels.cpu())
+
+            hidden = run.hidden.cpu().double()
+            gram, total = gram + hidden.T @ hidden, total + hidden.sum(dim=0)
+            scores, logits = (_centred(each.gather(1, likeliest)) for each in (run.scores, run.logits))
+            slope += torch.stack(((scores * logits).sum(), scores.square().sum())).cpu()
+            n_positions += len(hidden)
+            if n_positions >= _MAX_POSITIONS:
+                break
+    # A model whose training diverged is reported when it is verified.
+    if not n_positions or not (gram.isfinite().all() and slope[0] > 0):
+        return None
+
+    # Least squares for `hidden @ direction = 1`. Some models scale the head's scores into logits, by `slope`.
+    ridge = _RIDGE * gram.diagonal().median() * torch.eye(len(gram))
+    direction = torch.linalg.solve(gram + ridge, total) * slope[1] / slope[0]
+    return _Sample(torch.cat(ids), torch.cat(probabilities).double(), torch.cat(labels), direction.float())
+
+
+def _centred(rows: torch.Tensor) -> torch.Tensor:
+    return rows - rows.mean(dim=1, keepdim=True)
+
+
+def _biased(sample: _Sample, bias: torch.Tensor) -> torch.Tensor:
+    """The probabilities of the likeliest tokens under these biases."""
+    weights = sample.probabilities * bias.exp()[sample.ids]
+    others = (1 - sample.probabilities.sum(dim=1, keepdim=True)).clamp(min=0)
+    return weights / (weights.sum(dim=1, keepdim=True) + others)
+
+
+def _fit(sample: _Sample, counts: torch.Tensor, fitted: torch.Tensor) -> torch.Tensor:
+    """The biases under which each fitted token is expected as often as `counts` has it: iterative scaling."""
+    bias, wanted = torch.zeros_like(counts), counts.clamp(min=_PSEUDO_COUNT)
+    # Where the model is sure and right, no bias is enough to expect a token quite as often as it comes.
+    wanted = wanted - _PSEUDO_COUNT * (wanted > 2 * _PSEUDO_COUNT)
+    for _ in range(_N_ITERATIONS):
+        expected = torch.bincount(sample.ids.flatten(), _biased(sample, bias).flatten(), len(counts))
+        bias[fitted] += (wanted[fitted] / expected[fitted].clamp(min=1e-9)).log()
+    return bias
+
+
+def _piecewise_counts(
+    ids: torch.Tensor, probabilities: torch.Tensor, pieces: Mapping[int, tuple[int, ...]], n_rows: int
+) -> torch.Tensor:
+    """How often each token would be written, were each group's probability all on the token that its walk reaches."""
+    counts = [0.0] * n_rows
+    for row_ids, row in zip(ids.tolist(), probabilities.tolist(), strict=True):
+        groups = defaultdict(list)
+        for i, probability in zip(row_ids, row, strict=True):
+            if probability < _MIN_PROBABILITY:
+                counts[i] += probability
+            else:
+                spelt = pieces.get(i, (i,))
+                groups[spelt[0]].append(_Option(i, spelt, probability))
+        for group in groups.values():
+            counts[_walk(group)] += sum(option.probability for option in group)
+    return torch.tensor(counts, dtype=torch.float64)
+
+
+class _Option(NamedTuple):
+    id: int
+    pieces: tuple[int, ...]
+    probability: float
+
+
+def _walk(options: list[_Option]) -> int:
+    """The token that is reached by taking the likeliest next piece, for as long as that is likely enough.
+
+    >>> _walk([_Option(1, (1,), 0.2), _Option(8, (1, 2), 0.15), _Option(9, (1, 2, 3), 0.01), _Option(7, (1, 4), 0.1)])
+    8
+    """
+    depth = 1
+    while len(options) > 1:
+        ended = [option for option in options if len(option.pieces) == depth]
+        by_piece = defaultdict(list)
+        for option in options:
+            if len(option.pieces) > depth:
+                by_piece[option.pieces[depth]].append(option)
+        likeliest = max(by_piece.values(), key=_mass, default=[])
+        if ended and _mass(likeliest) < GO_ON_RATIO * _mass(ended):
+            return ended[0].id
+        options, depth = likeliest, depth + 1
+    return options[0].id
+
+
+def _mass(options: Sequence[_Option]) -> float:
+    return sum(option.probability for option in options)

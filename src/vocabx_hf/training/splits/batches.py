@@ -1,0 +1,108 @@
+"""Resplit the examples of a collated batch, whether it is padded or packed into one row."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Mapping
+from itertools import accumulate, pairwise
+from typing import Any
+
+import torch
+from torch.nn.utils.rnn import pad_sequence
+
+from vocabx_hf.tokenizer.pieces import Pieces
+from vocabx_hf.training.splits.sequences import Resplit, Resplitter
+
+# The batches whose prompts are stripped. It is all of a batch or none, since one long row pads the others.
+STRIPPED_BATCHES = 0.15
+# Packed rows are full already. This much more leaves room for a few examples, and little risk to the memory.
+_MAX_PACKED_GROWTH = 1.125
+_OF_IMAGES = ("pixel", "image", "aspect_ratio", "spatial_shapes", "num_tiles")
+_OF_PACKING = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
+
+
+class BatchResplitter:
+    def __init__(self, tokenizer: Any, args: Any, context: int | None) -> None:
+        """`context` is the most tokens that the model reads."""
+        self._resplitter, self._args = Resplitter(Pieces(tokenizer)), args
+        self._pad_id = next(i for i in (tokenizer.pad_token_id, tokenizer.eos_token_id, 0) if i is not None)
+        self._max_length = args.max_length or context or 1 << 30
+        self.was_used = False
+
+    def __call__(self, batch: Any, step: int) -> Any:
+        """The choices follow from the seed, the step and the batch, so that a resumed run makes the same."""
+        if not _is_understood(batch):
+            return batch
+        self.was_used = True
+        ids, labels = batch["input_ids"].tolist(), batch["labels"].tolist()
+        chance = random.Random(hash((self._args.seed, step, *ids[0])))
+        strips = chance.random() < STRIPPED_BATCHES
+
+        rows = []
+        for row, spans in enumerate(example_spans(batch)):
+            width = sum(end - start for start, end in spans)
+            room = (max(self._max_length, width * _MAX_PACKED_GROWTH) if len(spans) > 1 else self._max_length) - width
+            examples = []
+            for start, end in spans:
+                own = Resplit(ids[row][start:end], labels[row][start:end], list(range(end - start)))
+                new = self._resplitter.resplit(own.ids, own.labels, strips, chance) if _is_plain(own) else own
+                if len(new.ids) - len(own.ids) > room or len(new.ids) > self._max_length:
+                    new = own
+                room -= len(new.ids) - len(own.ids)
+                examples.append(new._replace(sources=[start + at for at in new.sources]))
+            rows.append(examples)
+        return self._collated(batch, rows)
+
+    def _collated(self, batch: Mapping[str, Any], rows: list[list[Resplit]]) -> dict[str, Any]:
+        shape, device = batch["input_ids"].shape, batch["input_ids"].device
+        multiple = self._args.pad_to_multiple_of or 1
+
+        def padded(lists: list[list[int]], filler: int) -> torch.Tensor:
+            tensor = pad_sequence([torch.tensor(each) for each in lists], True, filler).to(device)
+            return torch.nn.functional.pad(tensor, (0, -tensor.shape[1] % multiple), value=filler)
+
+        sources = padded([[at for each in row for at in each.sources] for row in rows], -1)
+        new = dict(batch)
+        for name, value in batch.items():
+            if isinstance(value, torch.Tensor) and value.shape == shape:
+                new[name] = value.gather(1, sources.clamp(min=0)) * (sources >= 0)
+        new["input_ids"] = padded([[i for each in row for i in each.ids] for row in rows], self._pad_id)
+        new["labels"] = padded([[i for each in row for i in each.labels] for row in rows], -100)
+        if "position_ids" in batch:
+            # The padding is an example of its own, as TRL has it.
+            lengths = [[len(each.ids) for each in row] for row in rows]
+            lengths = [[n for n in (*row, sources.shape[1] - sum(row)) if n] for row in lengths]
+            new["position_ids"] = padded([[at for n in row for at in range(n)] for row in lengths], 0)
+            flat = [n for row in lengths for n in row]
+            edges = torch.tensor(list(accumulate(flat, initial=0)), dtype=torch.int32, device=device)
+            derived = dict(zip(_OF_PACKING, (edges, edges, max(flat), max(flat)), strict=True))
+            derived["seq_idx"] = ((new["position_ids"] == 0).cumsum(dim=1) - 1).int()
+            new |= {name: value for name, value in derived.items() if name in batch}
+        return new
+
+
+def _is_understood(batch: Any) -> bool:
+    """A script's own collator may add what a change in length would put out of step."""
+    if not (isinstance(batch, Mapping) and {"input_ids", "labels"} <= batch.keys()) or "shift_labels" in batch:
+        return False
+    shape = batch["input_ids"].shape
+    return len(shape) == 2 and all(
+        name in _OF_PACKING or name.startswith(_OF_IMAGES) or getattr(value, "shape", None) == shape
+        for name, value in batch.items()
+    )
+
+
+def _is_plain(example: Resplit) -> bool:
+    """Whether each label is the token itself."""
+    return all(label in (i, -100) for i, label in zip(example.ids, example.labels, strict=True))
+
+
+def example_spans(batch: Mapping[str, Any]) -> list[list[tuple[int, int]]]:
+    """The start and the end of each example of each row."""
+    spans = []
+    for row, ids in enumerate(batch["input_ids"]):
+        real = batch["attention_mask"][row].nonzero()[:, 0].tolist() if "attention_mask" in batch else range(len(ids))
+        restarts = (batch["position_ids"][row] == 0).nonzero()[:, 0].tolist() if "position_ids" in batch else []
+        edges = {real[0], real[-1] + 1, *(at for at in restarts if real[0] < at <= real[-1])}
+        spans.append(list(pairwise(sorted(edges))))
+    return spans

@@ -1,0 +1,93 @@
+"""Split one example's text in another way, as prefills, guided decoding and other tools' converters do.
+
+Only what the model reads changes. The label at each place is the longest token that starts there, so the model
+learns to go back to its own tokens.
+"""
+
+from __future__ import annotations
+
+import random
+from bisect import bisect_right
+from collections.abc import Sequence
+from itertools import accumulate, groupby
+from typing import NamedTuple
+
+import regex
+
+from vocabx_hf.tokenizer.pieces import Pieces
+
+# Of the examples, those whose answers have some macros cut. In those, the first macro is where a prefill ends.
+CUT_EXAMPLES, CUT_FIRST_MACRO, CUT_OTHER_MACROS = 0.25, 0.6, 0.1
+# Where a prefill may end: after a word, a number or a mark.
+_UNIT = regex.compile(rb"\s*(?:[\w\x80-\xff]+|.)", regex.DOTALL)
+
+
+class Resplit(NamedTuple):
+    ids: list[int]
+    labels: list[int]
+    sources: list[int]
+    """For each new token, the place of the old one in which it starts."""
+
+
+class Resplitter:
+    def __init__(self, pieces: Pieces) -> None:
+        self._pieces = pieces
+
+    def resplit(self, ids: Sequence[int], labels: Sequence[int], strips: bool, chance: random.Random) -> Resplit:
+        """With `strips`, all before the last answer is read as by a runtime that ignores the macros."""
+        start = self._last_answer_start(ids, labels, chance)
+        parts: list[tuple[int, int, list[int] | None]] = []
+        if strips:
+            whole_words = chance.random() < 0.5  # Runtimes differ in this.
+            for is_added, run in groupby(range(start), lambda at: ids[at] in self._pieces.added):
+                places = list(run)
+                if not is_added:
+                    text = b"".join(self._pieces.bytes_of(ids[at]) for at in places)
+                    parts.append((places[0], places[-1] + 1, self._pieces.stripped(text, whole_words)))
+
+        if chance.random() < CUT_EXAMPLES:
+            macros = [at for at in range(start, len(ids)) if ids[at] in self._pieces.of_macros]
+            for at in macros:
+                if chance.random() < (CUT_FIRST_MACRO if at == macros[0] else CUT_OTHER_MACROS):
+                    parts.append((at, at + 1, self._cut(ids[at], chance)))
+        return self._joined(ids, labels, [(first, end, new) for first, end, new in parts if new])
+
+    def _last_answer_start(self, ids: Sequence[int], labels: Sequence[int], chance: random.Random) -> int:
+        """Where the prompts are in the loss too, the last special token before the end stands in for it."""
+        starts = [at for at in range(2, len(ids)) if labels[at] >= 0 > labels[at - 1]]
+        if starts or max(labels[:2]) < 0:
+            return max(starts, default=len(ids))
+        # An answer is followed by the token that ends it, and perhaps a line break.
+        headers = [at + 1 for at in range(1, len(ids) - 3) if ids[at] in self._pieces.added]
+        return max(headers, default=chance.randrange(len(ids)))
+
+    def _cut(self, macro: int, chance: random.Random) -> list[int] | None:
+        """Its start in pieces, and the rest as the model would then write it."""
+        text = self._pieces.bytes_of(macro)
+        end = chance.choice([match.end() for match in _UNIT.finditer(text)])
+        read = self._pieces.stripped(text[:end]) if chance.random() < 0.5 else self._pieces.own(text[:end])
+        written = self._pieces.own(text[end:])
+        return None if read is None or written is None else read + written
+
+    def _joined(self, ids: Sequence[int], labels: Sequence[int], parts: list[tuple[int, int, list[int]]]) -> Resplit:
+        """`parts` gives, in order, the new ids for the old ones from `first` to `end`."""
+        result, done = Resplit([], [], []), 0
+        for first, end, new in [*parts, (len(ids), len(ids), [])]:
+            result.ids.extend(ids[done:first])
+            result.labels.extend(labels[done:first])
+            result.sources.extend(range(done, first))
+            done = end
+
+            old_texts = [self._pieces.bytes_of(i) for i in ids[first:end]]
+            old_starts = list(accumulate(map(len, old_texts), initial=0))
+            new_starts = accumulate((len(self._pieces.bytes_of(i)) for i in new), initial=0)
+            for i, offset in zip(new, new_starts, strict=False):
+                number = min(bisect_right(old_starts, offset), len(old_texts)) - 1
+                label = labels[first + number]
+                if label >= 0 and offset > old_starts[number]:
+                    rest = self._pieces.own(old_texts[number][offset - old_starts[number] :])
+                    label = rest[0] if rest else i
+                result.ids.append(i)
+                result.labels.append(label)
+                result.sources.append(first + number)
+        return result

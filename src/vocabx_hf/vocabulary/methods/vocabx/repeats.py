@@ -1,0 +1,101 @@
+"""Questions about where each candidate occurs, from which the policy's rules are made."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import regex
+
+from vocabx_hf.vocabulary.kernels.jit import Array, compiled
+from vocabx_hf.vocabulary.lattice.build import Lattice
+from vocabx_hf.vocabulary.lattice.marks import HOLDS_ANSWER_EDGE
+from vocabx_hf.vocabulary.methods.vocabx.candidates import Candidates
+
+
+@dataclass(frozen=True)
+class Repeats:
+    """`marked` and `atoms_with` give masks of the lattice's positions. The others give a value for each candidate."""
+
+    lattice: Lattice
+    candidates: Candidates
+    on_pretoken: Array
+    """A mask of the positions at which one of the base's words starts."""
+
+    @property
+    def n_examples(self) -> int:
+        return int(self.lattice.document.max(initial=0)) + 1
+
+    @property
+    def n_uses(self) -> Array:
+        return self.candidates.last - self.candidates.first
+
+    def marked(self, mark: int) -> Array:
+        return (self.lattice.marks & mark) > 0
+
+    def atoms_with(self, pattern: regex.Pattern[str]) -> Array:
+        return np.array([bool(pattern.search(atom)) for atom in self.lattice.atoms])[self.lattice.atom]
+
+    def n_uses_touching(self, positions: Array, unless: Array | None = None) -> Array:
+        """The uses that cover one of `positions`, and none of `unless`."""
+        return self._count(positions, np.zeros_like(positions) if unless is None else unless, 0)
+
+    def cross(self, edge: int) -> Array:
+        """Whether any use has text on both sides of a place with this mark."""
+        between_atoms = self.marked(edge)
+        n_crossing = self._count(between_atoms, np.zeros_like(between_atoms), 1)
+        return n_crossing + self.n_uses_touching(self.marked(HOLDS_ANSWER_EDGE)) > 0
+
+    def n_uses_inside_words(self) -> Array:
+        """The uses that start or end where no word of the base does."""
+        return _count_inside(self.candidates, self.on_pretoken)
+
+    def contain(self, strings: Sequence[str]) -> Array:
+        lattice, candidates = self.lattice, self.candidates
+        found = np.zeros(len(candidates.parent), bool)
+        if not strings:
+            return found
+        atoms = np.array(lattice.atoms, object)
+        offset = np.concatenate(([0], np.cumsum(np.array(list(map(len, atoms)))[lattice.atom])))
+        text, positions = "".join(atoms[lattice.atom]), candidates.positions[candidates.first[1:]]
+        starts, ends = offset[positions], offset[positions + candidates.n_atoms[1:]]
+        for string in strings:
+            matches = regex.finditer(regex.escape(string), text, overlapped=True)
+            places = np.array([*(match.start() for match in matches), len(text)])
+            found[1:] |= places[np.searchsorted(places, starts)] + len(string) <= ends
+        return found
+
+    def _count(self, wanted: Array, unwanted: Array, n_skipped: int) -> Array:
+        if not wanted.any():
+            return np.zeros(len(self.candidates.parent), np.int32)
+        return _count_uses(self.candidates, _distance_to_next(wanted), _distance_to_next(unwanted), n_skipped)
+
+
+@compiled
+def _distance_to_next(mask: Array) -> Array:
+    """In positions. It stops counting beyond the length of any macro, so that two bytes hold it."""
+    distance = np.full(len(mask) + 1, 1 << 14, np.int16)
+    for at in range(len(mask) - 1, -1, -1):
+        distance[at] = 0 if mask[at] else min(distance[at + 1] + 1, 1 << 14)
+    return distance
+
+
+@compiled
+def _count_uses(candidates: Candidates, to_wanted: Array, to_unwanted: Array, n_skipped: int) -> Array:
+    """The first `n_skipped` positions of a use do not count."""
+    counts = np.zeros(len(candidates.parent), np.int32)
+    for node in range(1, len(counts)):
+        length = candidates.n_atoms[node] - n_skipped
+        for start in candidates.positions[candidates.first[node] : candidates.last[node]]:
+            counts[node] += to_wanted[start + n_skipped] < length <= to_unwanted[start + n_skipped]
+    return counts
+
+
+@compiled
+def _count_inside(candidates: Candidates, on_pretoken: Array) -> Array:
+    counts = np.zeros(len(candidates.parent), np.int32)
+    for node in range(1, len(counts)):
+        for start in candidates.positions[candidates.first[node] : candidates.last[node]]:
+            counts[node] += not (on_pretoken[start] and on_pretoken[start + candidates.n_atoms[node]])
+    return counts
