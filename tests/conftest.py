@@ -54,3 +54,16 @@ def adapted_folder(tmp_path_factory):
     new.save_pretrained(folder)
     write_report(trainer.report, folder)
     return folder
+
+
+@pytest.fixture
+def own_splits(monkeypatch):
+    """Batches still pass through the resplitting, which changes none."""
+    monkeypatch.setattr("vocabx_hf.training.splits.batches.STRIPPED_BATCHES", 0)
+    monkeypatch.setattr("vocabx_hf.training.splits.sequences.CUT_EXAMPLES", 0)
+
+
+@pytest.fixture
+def no_calibration(monkeypatch):
+    """For tests that read what training alone did to the new rows."""
+    monkeypatch.setattr("vocabx_hf.training.trainer.calibrate", lambda *_, **__: None)

@@ -156,7 +156,11 @@ class VocabXConfig:
     def for_report(self) -> dict[str, Any]:
         """Reports get published, so this holds no local path and none of the excluded strings."""
         options = {name: value for name, value in asdict(self).items() if name not in ("vocabulary", "exclude")}
-        return options | {"preset": self.preset_name, "n_excluded": len(self.exclude)}
+        return options | {
+            "preset": self.preset_name,
+            "disabled_rules": list(self.disabled_rules),
+            "n_excluded": len(self.exclude),
+        }
 
     @property
     def finds_protections(self) -> bool:

@@ -53,13 +53,6 @@ SHAPES = {
 }
 
 
-@pytest.fixture
-def own_splits(monkeypatch):
-    """Batches still pass through the resplitting, which changes none."""
-    monkeypatch.setattr("vocabx_hf.training.splits.batches.STRIPPED_BATCHES", 0)
-    monkeypatch.setattr("vocabx_hf.training.splits.sequences.CUT_EXAMPLES", 0)
-
-
 def pair(**changes):
     tokenizer = toys.tokenizer()
     return toys.model(tokenizer, **changes), tokenizer

@@ -45,4 +45,4 @@ def test_the_export_gives_the_trained_models_logits(dtype, adapter, settings, ta
     expected = trainer.model.eval()(input_ids=IDS.to(trainer.args.device)).logits.float().cpu()
     found = AutoModelForCausalLM.from_pretrained(tmp_path, dtype="float32")(IDS).logits
     torch.testing.assert_close(found, expected, atol=0.05 if settings else 1e-3, rtol=0)
-    assert evaluate(base_folder, tmp_path, ROWS[:3], max_new_tokens=4)["generated_tokens"]["before"] == 12
+    assert evaluate(base_folder, tmp_path, toys.tickets(3, seed=1), max_new_tokens=4)["answers"] == 3

@@ -98,7 +98,7 @@ def test_outputs_computed_ahead_give_the_same_losses_and_are_not_computed_again(
     assert_valid(tmp_path / "c")
 
 
-def test_packing_accumulation_and_lora_leave_the_loss_as_it_is(teacher, tmp_path):
+def test_packing_accumulation_and_lora_leave_the_loss_as_it_is(teacher, tmp_path, own_splits):
     whole = {"max_steps": 1, "per_device_train_batch_size": len(ROWS)}
     expected = pytest.approx(losses(train(tmp_path / "a", teacher, **whole)), rel=1e-3)
     assert losses(train(tmp_path / "b", teacher, packing=True, max_length=512, **whole)) == expected

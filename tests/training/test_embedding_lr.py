@@ -13,6 +13,7 @@ from vocabx_hf import VocabXCallback, VocabXTokenizerTrainer, resize_and_remap_e
 from vocabx_hf.model.remap import embedding_parameters
 from vocabx_hf.training.embeddings.learning_rate import INPUT_DISTANCE, LOGIT_DISTANCE
 
+pytestmark = pytest.mark.usefixtures("no_calibration")
 ROWS = toys.tickets(60)
 RATE = 1e-4
 

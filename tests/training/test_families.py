@@ -16,9 +16,9 @@ from safetensors.torch import load_file
 from trainers import config, no_plots, sft  # noqa: F401
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Gemma3Config
 
-from vocabx_hf import VocabXCallback
+from vocabx_hf import VocabXCallback, VocabXError, VocabXTokenizerTrainer
 from vocabx_hf.corpus.rendering.render import Renderer
-from vocabx_hf.measure.generation import generate_answers
+from vocabx_hf.measure.generation import Cap, generate_answers
 from vocabx_hf.publish.verify import assert_valid
 from vocabx_hf.tokenizer import pre_tokenizers
 
@@ -114,16 +114,26 @@ def test_a_family_goes_from_the_callback_to_a_folder_that_stock_loaders_read(cas
     assert old_added.keys() <= set(loaded.all_special_tokens)
     new_stops = torch.tensor(loaded_model.generation_config.eos_token_id).flatten().tolist()
     assert set(stops) <= set(loaded.convert_ids_to_tokens(new_stops)) <= {*stops, loaded.eos_token}
-    (answer,) = generate_answers(loaded_model, loaded, rows[:1])
+    (answer,) = generate_answers(loaded_model, loaded, toys.parsed(rows[:1]), Cap(loaded, 64))
     assert (answer.text, answer.stopped) == (answer.reference, True)
     assert len(answer.ids) <= 10
     for text in TEXTS:
         assert loaded.decode(loaded.encode(text, add_special_tokens=False)) == text
     texts = [*TEXTS, Renderer(loaded).render(*toys.parsed([rows[0]])).text]
     assert tokenizer(texts).data == loaded(texts).data
-    if "VOCABX_OLDEST" not in os.environ:
-        pytest.skip("All passed but loading in transformers 4.57: `make .venv/oldest`, and set VOCABX_OLDEST to it")
-    assert ids_in_oldest_transformers(tmp_path, texts) == loaded(texts).data
+
+
+@pytest.mark.skipif("VOCABX_OLDEST" not in os.environ, reason="`make .venv/oldest`, and set VOCABX_OLDEST to it")
+@pytest.mark.parametrize(("name", "model_type"), sorted({case[:2] for case in CASES.values()}))
+def test_the_oldest_transformers_gives_the_same_ids(name, model_type, tmp_path):
+    rows = [toys.chat(f"{i} {text}", f"{ANSWER} {text}", system="") for i, text in enumerate(TEXTS * 2)]
+    base = real.tokenizer(name)
+    base.chat_template = base.chat_template or toys.TEMPLATE
+    new = VocabXTokenizerTrainer(base, model_config={"model_type": model_type}).train_from_iterator(rows)
+    new.save_pretrained(tmp_path)
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
+    texts = [*TEXTS, new.apply_chat_template(rows[0]["messages"], tokenize=False)]
+    assert ids_in_oldest_transformers(tmp_path, texts) == new(texts).data
 
 
 @given(strategies.text("aZé\u0301 \t\r\n12²中あ・゛\u3099\u3040.$\x00\u200b🙂", max_size=12))
@@ -172,7 +182,8 @@ def test_adapt_keeps_all_of_a_model_of_todays_families(model_type, vocabx, tmp_p
     assert AutoConfig.from_pretrained(tmp_path / "out").architectures == [type(model).__name__]
 
 
-def test_gpt_oss_gets_a_warning_about_vllm_before_training(tmp_path, caplog):
+def test_gpt_oss_is_refused_before_training(tmp_path):
     tokenizer = toys.tokenizer()
-    sft(todays_model("gpt_oss", tokenizer), tokenizer, toys.tickets(24), config(tmp_path), callbacks=[VocabXCallback()])
-    assert "vLLM's chat endpoint" in caplog.text
+    model = todays_model("gpt_oss", tokenizer)
+    with pytest.raises(VocabXError, match="vLLM's chat endpoint"):
+        sft(model, tokenizer, toys.tickets(24), config(tmp_path), callbacks=[VocabXCallback()])

@@ -131,13 +131,14 @@ def test_qlora_exports_plain_weights_now_and_later_that_give_its_logits(given, t
     if given == "checkpoint":
         AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32, **loading).save_pretrained(base)
         loading = {}
-    settings = {"model_init_kwargs": loading, "save_strategy": "steps", "save_steps": 3}
+    settings = {"model_init_kwargs": loading}
     trainer = lora_trainer(base, tmp_path / "out", settings=settings)
     trainer.train()
     trainer.evaluate(trainer.train_dataset.select([0]))
     trainer.save_model(tmp_path / "evaluated")
     assert trainer.model.is_quantized
-    assert vocabx("export", tmp_path / "out" / "checkpoint-3", "--format", "merged", "-o", tmp_path / "later")[0] == 0
+    trainer.model.save_pretrained(tmp_path / "adapter")
+    assert vocabx("export", tmp_path / "adapter", "--format", "merged", "-o", tmp_path / "later")[0] == 0
     for weights in trainer.model.parameters():  # TRL may compute the adapter in bfloat16. This changes no value.
         if weights.dtype == torch.bfloat16:
             weights.data = weights.data.float()

@@ -116,7 +116,7 @@ def test_duplicates_do_not_make_a_phrase_common_or_stand_on_both_sides():
     rows = toys.tickets(100)
     repeated = toys.chat("An unusual remark indeed", "Quite so")
     _, report = train(rows + [repeated] * 200, eval_data=[repeated, *toys.tickets(5, seed=1)])
-    assert not any("unusual remark" in token.text for token in report.new_tokens)
+    assert not any("Quite so" in token.text for token in report.new_tokens)
     assert (report.data["duplicates"], report.data["held_out"]) == (199, 5)
 
 

@@ -16,6 +16,7 @@ _LINE = regex.compile(r"[^\n]+\n*")
 _MARKUP = regex.compile(
     r'"[^"\n]{1,64}+" ?:|\b(?:true|false|null)\b|</?[\w:=.-]{1,64}+>|```\w*+|^[^:]{1,48}+:\**+\s*+$'
 )
+_NAME = regex.compile(r"(?<![.!?] |\n|\p{L})\p{Lu}\p{Ll}++")
 _LETTER = regex.compile(r"\p{L}")
 # A line that occurs word for word in this share of the examples, and in this many, is part of the format.
 _FIXED_SHARE, _MIN_FIXED_EXAMPLES = 0.5, 4
@@ -75,3 +76,20 @@ def variable_prompt_spans(documents: Sequence[Document]) -> list[list[Span]]:
     most = max(_BOILERPLATE_SHARE * len(documents), _MIN_FIXED_EXAMPLES)
     least = dict.fromkeys(ROLES, most) | {"system": _MIN_FIXED_EXAMPLES}
     return [[span for line, role, span in lines if n_examples[line] < least[role]] for lines in found]
+
+
+def names_in_system_prompts(documents: Sequence[Document]) -> list[list[Span]]:
+    """The capitalised words inside sentences of a system prompt that only some examples have, such as a customer's."""
+    found = [
+        [
+            match
+            for role, start, end in document.spans()
+            if role == "system"
+            for match in _NAME.finditer(text, start, end)
+        ]
+        for document in documents
+        for text in [document.text]
+    ]
+    n_examples = Counter(word for matches in found for word in {match[0] for match in matches})
+    most = _BOILERPLATE_SHARE * len(documents)
+    return [[match.span() for match in matches if n_examples[match[0]] < most] for matches in found]

@@ -115,7 +115,7 @@ class Teacher:
 
         def likeliest(logits: torch.Tensor, _: int) -> tuple[torch.Tensor, torch.Tensor]:
             top = logits[:, :n_tokens].topk(N_LIKELIEST)
-            return top.indices.int().cpu(), top.values.softmax(dim=1).half().cpu()
+            return top.indices.int().cpu(), top.values.softmax(dim=1).cpu()
 
         # The padding comes last, where no wanted position can see it.
         with attention_for_any_shape():
@@ -123,7 +123,7 @@ class Teacher:
             _, chunks = map_logits(model, call, wanted, likeliest)
         sizes = [len(text.positions) for text in texts]
         parts = (torch.cat(column).split(sizes) for column in zip(*chunks, strict=True))
-        return [{"ids": a.clone(), "probabilities": b.clone()} for a, b in zip(*parts, strict=True)]
+        return [{"ids": a.clone(), "probabilities": b.half()} for a, b in zip(*parts, strict=True)]
 
 
 def _can_move(model: Any) -> bool:

@@ -12,6 +12,7 @@ answers, under which the likeliest token is the one that choosing piece by piece
 
 from __future__ import annotations
 
+import hashlib
 import random
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -24,9 +25,11 @@ from vocabx_hf.corpus.examples.example import Example
 from vocabx_hf.corpus.examples.shapes import parse_example
 from vocabx_hf.corpus.reading.sources import rows_of
 from vocabx_hf.errors import VocabXError
+from vocabx_hf.model.hardware import has_shards
 from vocabx_hf.model.head import evaluating, run_head
-from vocabx_hf.model.remap import unwrapped
+from vocabx_hf.model.remap import swap_metadata, unwrapped
 from vocabx_hf.progress import track
+from vocabx_hf.report.digests import digest
 from vocabx_hf.tokenizer.loading import tokenizer_of
 from vocabx_hf.tokenizer.manifest import is_adapted
 from vocabx_hf.tokenizer.pieces import Pieces
@@ -43,14 +46,15 @@ _N_LIKELIEST, _MAX_POSITIONS, _MAX_POSITIONS_EACH, _MAX_TOKENS = 64, 12_000, 256
 GO_ON_RATIO = 0.25
 # A token below this probability changes no choice.
 _MIN_PROBABILITY = 1e-3
-# One sighting says too little about a token, and half a count keeps a bias finite.
-_MIN_SIGHTINGS, _PSEUDO_COUNT = 2, 0.5
+# One sighting says too little about a token. The slack keeps a bias finite where a token should never or always win.
+_MIN_SIGHTINGS, _HALF_A_USE = 2, 0.5
 _N_ITERATIONS = 100
 # A fit that would move the average use by less, in logits, has found the head calibrated already.
 _NO_CHANGE = 0.05
 # Keeps the direction short, since in a tied model it changes the input embeddings too.
 _RIDGE = 1e-3
 ALL_ROWS = False
+_STAMP_KEY = "calibrated"
 
 
 class _Sample(NamedTuple):
@@ -92,6 +96,9 @@ def n_examples_for(n_trained_on: int) -> int:
 
 def calibrate(model: Any, processor: Any, examples: Sequence[Example], *, undo: bool = False) -> None:
     """With `undo`, stop after fitting the labels, as training wants the head. Sharded, every process calls this."""
+    metadata, stamp = swap_metadata(unwrapped(model).config), _stamp(model, examples)
+    if stamp and metadata.get(_STAMP_KEY) == stamp and not undo:
+        return
     pieces = Pieces(tokenizer_of(processor)).of_macros
     sample = _sample(model, processor, examples) if pieces else None
     if sample is None:
@@ -105,13 +112,24 @@ def calibrate(model: Any, processor: Any, examples: Sequence[Example], *, undo: 
         fitted[[each[0] for each in pieces.values()]] = True
     fitted &= sightings >= _MIN_SIGHTINGS
 
-    bias = _fit(sample, sightings, fitted)
+    bias = _fit(sample, sightings, sightings.sqrt(), fitted)  # A count is uncertain by its root.
     if not undo:
         targets = _piecewise_counts(sample.ids, _biased(sample, bias), pieces, n_rows)
-        bias = _fit(sample, targets, fitted)
+        bias = _fit(sample, targets, _HALF_A_USE, fitted)
 
     if (bias.abs() * sightings).sum() > _NO_CHANGE * sightings[fitted].sum():
         add_to_head(model, fitted.nonzero()[:, 0], bias[fitted, None].float() * sample.direction)
+    metadata.pop(_STAMP_KEY, None)
+    if stamp and not undo:
+        metadata[_STAMP_KEY] = _stamp(model, examples)
+
+
+def _stamp(model: Any, examples: Sequence[Example]) -> str | None:
+    """It names the weights and the examples, so that a repeat changes no bit. None if the weights are not at hand."""
+    if model is not unwrapped(model) or has_shards(model):
+        return None
+    texts = "\0".join(sorted(text for example in examples for text in example.texts()))
+    return digest(model.parameters()) + hashlib.sha256(texts.encode(errors="replace")).hexdigest()[:8]
 
 
 def _sample(model: Any, processor: Any, examples: Sequence[Example]) -> _Sample | None:
@@ -160,14 +178,17 @@ def _biased(sample: _Sample, bias: torch.Tensor) -> torch.Tensor:
     return weights / (weights.sum(dim=1, keepdim=True) + others)
 
 
-def _fit(sample: _Sample, counts: torch.Tensor, fitted: torch.Tensor) -> torch.Tensor:
-    """The biases under which each fitted token is expected as often as `counts` has it: iterative scaling."""
-    bias, wanted = torch.zeros_like(counts), counts.clamp(min=_PSEUDO_COUNT)
-    # Where the model is sure and right, no bias is enough to expect a token quite as often as it comes.
-    wanted = wanted - _PSEUDO_COUNT * (wanted > 2 * _PSEUDO_COUNT)
+def _fit(sample: _Sample, counts: torch.Tensor, slack: torch.Tensor | float, fitted: torch.Tensor) -> torch.Tensor:
+    """The least biases under which each fitted token is expected within `slack` of its count, by iterative scaling.
+
+    So a token that the model is sure of and right about, as most of a JSON answer's are, is left alone.
+    """
+    bias = torch.zeros_like(counts)
     for _ in range(_N_ITERATIONS):
-        expected = torch.bincount(sample.ids.flatten(), _biased(sample, bias).flatten(), len(counts))
-        bias[fitted] += (wanted[fitted] / expected[fitted].clamp(min=1e-9)).log()
+        expected = torch.bincount(sample.ids.flatten(), _biased(sample, bias).flatten(), len(counts)).clamp(min=1e-9)
+        unbiased = expected / bias.exp()
+        wanted = unbiased.clamp(min=counts - slack, max=counts + slack)
+        bias[fitted] = (wanted / unbiased).log()[fitted]
     return bias
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +11,10 @@ from peft.utils.other import ModulesToSaveWrapper, TrainableTokensWrapper
 
 from vocabx_hf.model.hardware import local_part
 from vocabx_hf.model.remap import unwrapped
+from vocabx_hf.training.embeddings.lora import original
+
+# A tied row is its token's input too. A change of this share of its length turns it by at most 15 degrees.
+_MAX_TIED_CHANGE = 0.25
 
 
 def head_trains(model: Any) -> bool:
@@ -26,17 +31,19 @@ def add_to_head(model: Any, ids: torch.Tensor, changes: torch.Tensor) -> None:
             module.reshard()
 
     head = root.get_output_embeddings()
+    is_tied = original(head).weight is original(root.get_input_embeddings()).weight
+    add = partial(_add, ids=ids, changes=changes, is_tied=is_tied)
     if isinstance(head, ModulesToSaveWrapper):
         head = head.modules_to_save[head.active_adapters[0]]
     if isinstance(head, TrainableTokensWrapper):
         layer = head.token_adapter
         name = layer.active_adapters[0]
-        _add(layer.trainable_tokens_delta[name], torch.tensor(layer.token_indices[name]), ids, changes)
+        add(layer.trainable_tokens_delta[name], torch.tensor(layer.token_indices[name]))
     else:
-        _add(head.weight, torch.arange(getattr(head.weight, "ds_shape", head.weight.shape)[0]), ids, changes)
+        add(head.weight, torch.arange(getattr(head.weight, "ds_shape", head.weight.shape)[0]))
 
 
-def _add(matrix: Any, row_ids: torch.Tensor, ids: torch.Tensor, changes: torch.Tensor) -> None:
+def _add(matrix: Any, row_ids: torch.Tensor, ids: torch.Tensor, changes: torch.Tensor, is_tied: bool) -> None:
     """`row_ids` says which token each row of `matrix` is for."""
     if hasattr(matrix, "device_mesh"):
         from torch.distributed.tensor import distribute_tensor
@@ -47,4 +54,8 @@ def _add(matrix: Any, row_ids: torch.Tensor, ids: torch.Tensor, changes: torch.T
     with gather_params_ctx(matrix):
         data = matrix.data if hasattr(matrix, "ds_id") else local_part(matrix)
         rows = rows.to(data.device)
-        data[rows] = (data[rows].float() + held.to(data.device)).to(data.dtype)
+        before, held = data[rows].float(), held.to(data.device)
+        if is_tied:
+            most = _MAX_TIED_CHANGE * before.norm(dim=1, keepdim=True)
+            held = held * (most / held.norm(dim=1, keepdim=True).clamp(min=1e-12)).clamp(max=1)
+        data[rows] = (before + held).to(data.dtype)

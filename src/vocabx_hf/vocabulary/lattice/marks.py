@@ -10,12 +10,12 @@ import regex
 
 from vocabx_hf.corpus.rendering.document import Document
 from vocabx_hf.protection.detect.copies import may_be_name
-from vocabx_hf.protection.detect.free_text import Span, free_spans, variable_prompt_spans
+from vocabx_hf.protection.detect.free_text import Span, free_spans, names_in_system_prompts, variable_prompt_spans
 from vocabx_hf.protection.detect.keys import Protections
 from vocabx_hf.vocabulary.kernels.jit import Array
 
 COPIED = 1  # in a value that an answer copies
-PRIVATE = 2  # in a name that an answer takes from its prompt, or in a template's date
+PRIVATE = 2  # in a name from a prompt, or in a template's date
 UNTOUCHABLE = COPIED | PRIVATE
 ANSWER_EDGE = 4  # an answer starts or ends here
 HOLDS_ANSWER_EDGE = 8  # the same, but inside this atom
@@ -39,7 +39,8 @@ class SpanTagger:
         if self._by_role:
             free = free_spans(documents, self._kinds, self._protections.scanner)
             answers = [document.answers() for document in documents]
-            for mark, found in ((ANSWER, answers), (FREE, free), (VARIABLE_PROMPT, variable_prompt_spans(documents))):
+            read, names = variable_prompt_spans(documents), names_in_system_prompts(documents)
+            for mark, found in ((ANSWER, answers), (FREE, free), (VARIABLE_PROMPT, read), (PRIVATE, names)):
                 spans[mark] = [(at + a, at + b) for at, each in zip(origins, found, strict=False) for a, b in each]
         edges = []
         for document, origin in zip(documents, origins, strict=False):

@@ -49,7 +49,12 @@ def _copied_values(repeats: Repeats) -> Veto:
 
 
 def _word_edges(repeats: Repeats) -> Veto:
-    return Veto(repeats.n_uses_inside_words() > repeats.n_uses / 2)
+    # What the model writes is judged where it writes it. A call's closing braces end a word there, and not in a prompt.
+    written = repeats.marked(ANSWER)
+    n_written = repeats.n_uses_touching(written)
+    in_answers = repeats.n_uses_inside_words(written) > n_written / 2
+    anywhere = repeats.n_uses_inside_words(np.ones_like(written)) > repeats.n_uses / 2
+    return Veto(np.where(n_written >= repeats.n_examples / 2, in_answers, anywhere))
 
 
 def _varying_prompts(repeats: Repeats) -> Veto:

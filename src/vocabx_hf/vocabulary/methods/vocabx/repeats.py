@@ -47,9 +47,9 @@ class Repeats:
         n_crossing = self._count(between_atoms, np.zeros_like(between_atoms), 1)
         return n_crossing + self.n_uses_touching(self.marked(HOLDS_ANSWER_EDGE)) > 0
 
-    def n_uses_inside_words(self) -> Array:
-        """The uses that start or end where no word of the base does."""
-        return _count_inside(self.candidates, self.on_pretoken)
+    def n_uses_inside_words(self, positions: Array) -> Array:
+        """Of the uses that start at `positions`, those that start or end where no word of the base does."""
+        return _count_inside(self.candidates, self.on_pretoken, positions)
 
     def contain(self, strings: Sequence[str]) -> Array:
         lattice, candidates = self.lattice, self.candidates
@@ -93,9 +93,11 @@ def _count_uses(candidates: Candidates, to_wanted: Array, to_unwanted: Array, n_
 
 
 @compiled
-def _count_inside(candidates: Candidates, on_pretoken: Array) -> Array:
+def _count_inside(candidates: Candidates, on_pretoken: Array, counted: Array) -> Array:
     counts = np.zeros(len(candidates.parent), np.int32)
     for node in range(1, len(counts)):
         for start in candidates.positions[candidates.first[node] : candidates.last[node]]:
-            counts[node] += not (on_pretoken[start] and on_pretoken[start + candidates.n_atoms[node]])
+            counts[node] += counted[start] and not (
+                on_pretoken[start] and on_pretoken[start + candidates.n_atoms[node]]
+            )
     return counts

@@ -1,0 +1,109 @@
+"""Under default settings no command loses a model, and no model's folder holds the data."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import toys
+from trainers import no_plots  # noqa: F401
+
+from vocabx_hf.folders import guards, writing
+from vocabx_hf.measure import evaluation
+from vocabx_hf.publish import rendering
+
+CANARIES = ("Zyxwvut", "canary_key", "CanaryLabel", "jane.roe@example.com")
+
+
+def contents(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    answer = {"queue": CANARIES[2], "priority": 40, "customer": CANARIES[0], "note": CANARIES[3], CANARIES[1]: [1] * 9}
+    planted = toys.chat(f"My name is {CANARIES[0]}, at {CANARIES[3]}.", json.dumps(answer))
+    return toys.write_examples(tmp_path_factory.mktemp("data") / "d.jsonl", [*toys.tickets(100), planted])
+
+
+@pytest.fixture
+def adapt(vocabx, base_folder, data, tmp_path):
+    common = ("--model", base_folder, "--data", data, "-o", tmp_path / "out", "--epochs", 0.1)
+    return lambda *flags: vocabx("adapt", *common, *flags)
+
+
+def test_no_models_folder_holds_what_one_example_alone_does(adapt, vocabx, data, tmp_path):
+    assert adapt("--control")[0] == 0
+    flags = ("--data", data, "-o", tmp_path / "student", "--epochs", 0.1, "--max-new-tokens", 4)
+    assert vocabx("distill", "--model", tmp_path / "out-control", *flags)[0] == 0
+    for name in ("out", "out-control", "student"):
+        files = contents(tmp_path / name)
+        assert not [path for path in files for canary in CANARIES if canary.encode() in files[path]]
+        assert not [path for path in files if len(path.parts) > 1 or path.suffix == ".jsonl"]
+
+
+def test_a_trained_model_is_replaced_only_when_told_and_never_by_a_worse_one(
+    adapt, vocabx, data, tmp_path, monkeypatch
+):
+    assert adapt()[0] == 0
+    good = contents(tmp_path / "out")
+    distill = ("distill", "--model", shutil.copytree(tmp_path / "out", tmp_path / "teacher"), "--data", data)
+    for code, _, error in (adapt(), vocabx(*distill, "-o", tmp_path / "out")):
+        assert code == 2 and "--overwrite" in error
+
+    stock = evaluation.judge
+    monkeypatch.setattr(evaluation, "judge", lambda *given: ("worse", "It is.", stock(*given)[2]))
+    code, _, error = adapt("--control", "--overwrite")
+    assert (code, "out-worse" in error, contents(tmp_path / "out")) == (1, True, good)
+    assert "No saving is claimed" in (tmp_path / "out-worse" / "README.md").read_text()
+    assert vocabx("verify", tmp_path / "out-worse")[0] == 0
+
+
+def test_a_second_run_into_a_busy_folder_and_a_rate_of_0_are_refused(adapt, tmp_path):
+    with guards.claimed(tmp_path / "out"):
+        assert "Another run is writing" in adapt()[2]
+    assert "nothing is learnt" in adapt("--learning-rate", 0)[2]
+
+
+COMMANDS = {
+    "build": "build --model {base} --data {data} -o {out} --overwrite",
+    "adapt": "adapt --model {base} --data {data} -o {out} --epochs 0.05 --overwrite",
+    "distill": "distill --model {base} --data {data} -o {out} --epochs 0.05 --max-new-tokens 2 --overwrite",
+    "repair": "repair {out} --from {adapted}",
+    "evaluate": "evaluate --control {base} --adapted {out} --data {data} --max-new-tokens 2",
+}
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_a_kill_or_a_full_disk_leaves_the_old_folder_or_the_new_one(
+    command, vocabx, base_folder, adapted_folder, tmp_path, monkeypatch
+):
+    out = shutil.copytree(adapted_folder, tmp_path / "out")
+    (out / "notes.txt").write_text("Mine")
+    data = toys.write_examples(tmp_path / "d.jsonl", toys.tickets(30))
+    words = COMMANDS[command].format(base=base_folder, data=data, out=out, adapted=adapted_folder).split()
+    old = contents(out)
+
+    def fail(*_):
+        raise RuntimeError("I/O error: No space left on device (os error 28)")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(rendering, "write_card", fail)
+        code, _, error = vocabx(*words)
+    assert (code, "The disk is full" in error, contents(out)) == (2, True, old)
+
+    # What the folder holds just before each step that changes a file is what a kill there would leave.
+    left = []
+    for holder, name in (
+        (Path, "rename"),
+        (Path, "replace"),
+        (Path, "unlink"),
+        (writing.os, "link"),
+        (shutil, "rmtree"),
+    ):
+        step = getattr(holder, name)
+        monkeypatch.setattr(holder, name, lambda *a, step=step, **k: left.append(contents(out)) or step(*a, **k))
+    assert vocabx(*words)[0] in (0, 1)
+    new = contents(out)
+    assert len(left) > 5 and new != old and new[Path("notes.txt")] == b"Mine"
+    assert all(state in (old, new) for state in left)

@@ -1,0 +1,89 @@
+"""A calibrated head writes the likeliest word, although its macros share that word's probability."""
+
+import copy
+import random
+import shutil
+
+import pytest
+import torch
+import toys
+from peft import LoraConfig
+from trainers import config, no_plots, sft  # noqa: F401
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from vocabx_hf import VocabXCallback, VocabXError, calibrate_head
+from vocabx_hf.publish.verify import assert_valid
+
+# " the" starts 60% of the answers, and is in three macros. " a" starts 40%, and is in one.
+ANSWERS = [" the file is a list", " the value is not set", " the parser has no help", *[" a string of options"] * 2]
+
+
+def rows(n=400):
+    generator = random.Random(0)
+    return [{"prompt": f"{generator.getrandbits(14)}:", "completion": ANSWERS[i % 5]} for i in range(n)]
+
+
+def train(folder, peft_config=None, **changes):
+    tokenizer, callback = toys.tokenizer(), VocabXCallback(vocab_size=1024, protect="none")
+    args = config(folder, max_steps=80, per_device_train_batch_size=16, logging_steps=100)
+    sft(
+        toys.model(tokenizer, **changes), tokenizer, rows(), args, callbacks=[callback], peft_config=peft_config
+    ).train()
+    return AutoModelForCausalLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
+
+
+@torch.no_grad()
+def first_words(model, tokenizer):
+    """What greedy decoding starts with, after new prompts."""
+    ids = tokenizer([f"{number}:" for number in range(20_000, 20_040)], return_tensors="pt")["input_ids"]
+    return [tokenizer.decode([i]).split()[0] for i in model(ids).logits[:, -1].argmax(dim=1).tolist()]
+
+
+@pytest.fixture(scope="module")
+def uncalibrated(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("vocabx_hf.training.trainer.calibrate", lambda *_, **__: None)
+        folder = tmp_path_factory.mktemp("uncalibrated")
+        return folder, *train(folder, tie_word_embeddings=False)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"model_type": "phi", "tie_word_embeddings": False}, {"peft_config": LoraConfig(target_modules="all-linear")}],
+    ids=["tied", "untied with a bias", "LoRA"],
+)
+def test_the_callbacks_model_starts_with_the_likeliest_word(settings, tmp_path):
+    assert first_words(*train(tmp_path, **settings)).count("the") >= 36
+
+
+def test_calibrating_mends_the_choice_changes_only_macros_rows_and_twice_is_once(uncalibrated):
+    _, model, tokenizer = uncalibrated
+    calibrated = copy.deepcopy(model)
+    calibrate_head(calibrated, tokenizer, rows())
+    assert first_words(model, tokenizer).count("the") < 10
+    assert first_words(calibrated, tokenizer).count("the") >= 36
+
+    once, before = copy.deepcopy(calibrated.state_dict()), model.state_dict()
+    assert [name for name in once if not once[name].equal(before[name])] == ["lm_head.weight"]
+    changed = (once["lm_head.weight"] != before["lm_head.weight"]).any(dim=1).nonzero()[:, 0].tolist()
+    assert {tokenizer.decode([i]) for i in changed} <= set(ANSWERS)
+    calibrate_head(calibrated, tokenizer, rows())
+    torch.testing.assert_close(calibrated.state_dict(), once, rtol=0, atol=0)
+
+
+def test_the_command_calibrates_a_folder_in_place_and_leaves_it_sound(uncalibrated, vocabx, tmp_path):
+    folder = shutil.copytree(uncalibrated[0], tmp_path / "model")
+    data = toys.write_examples(tmp_path / "train.jsonl", rows())
+    assert vocabx("calibrate", folder, "--data", data)[0] == 0
+    assert first_words(AutoModelForCausalLM.from_pretrained(folder), uncalibrated[2]).count("the") >= 36
+    assert_valid(folder)
+    assert "calibrated already" in vocabx("calibrate", folder, "--data", data)[2]
+
+
+def test_what_cannot_be_calibrated_is_refused(uncalibrated, adapted_folder, data_file, vocabx):
+    _, model, tokenizer = uncalibrated
+    with pytest.raises(VocabXError, match="base's vocabulary"):
+        calibrate_head(model, toys.tokenizer(), rows())
+    with pytest.raises(VocabXError, match="No example has an answer"):
+        calibrate_head(model, tokenizer, [{"messages": [{"role": "user", "content": "Hi"}]}])
+    assert "have not been trained" in vocabx("calibrate", adapted_folder, "--data", data_file)[2]

@@ -1,0 +1,117 @@
+"""A model that reads images, through the callback and the commands."""
+
+import json
+
+import pytest
+import torch
+import toys
+from datasets import Dataset
+from peft import LoraConfig
+from PIL import Image
+from trainers import config, no_plots, sft  # noqa: F401
+from transformers import AutoModelForImageTextToText, AutoProcessor, Gemma3Config, Gemma3Processor, set_seed
+
+from vocabx_hf import VocabXCallback
+from vocabx_hf.publish.verify import assert_valid
+from vocabx_hf.tokenizer.loading import stored_report
+
+TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{% if m.content is string %}{{ m.content }}{% else %}"
+    "{% for part in m.content %}{{ '<start_of_image>' if part.type == 'image' else part.text }}{% endfor %}{% endif %}"
+    "<|im_end|>\n{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+N_IMAGE_TOKENS = 4
+
+
+@pytest.fixture(scope="module")
+def base(tmp_path_factory):
+    import transformers
+
+    folder, tokenizer = tmp_path_factory.mktemp("vision"), toys.tokenizer("gemma", TEMPLATE)
+    names = {"boi_token": "<start_of_image>", "eoi_token": "<end_of_image>", "image_token": "<image_soft_token>"}
+    tokenizer.add_special_tokens({"additional_special_tokens": list(names.values())})
+    tokenizer.save_pretrained(folder)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, extra_special_tokens=names)
+    images = transformers.Gemma3ImageProcessor(size={"height": 28, "width": 28})
+    Gemma3Processor(images, tokenizer, chat_template=TEMPLATE, image_seq_length=N_IMAGE_TOKENS).save_pretrained(folder)
+
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    ids = {f"{name}_index": tokenizer.convert_tokens_to_ids(token) for name, token in names.items()}
+    both = Gemma3Config(
+        text_config=toys.settings(tokenizer),
+        vision_config={**vision, "image_size": 28, "patch_size": 14},
+        mm_tokens_per_image=N_IMAGE_TOKENS,
+        **ids,
+    )
+    set_seed(0)
+    model = AutoModelForImageTextToText.from_config(both)
+    torch.nn.init.normal_(model.model.multi_modal_projector.mm_input_projection_weight)
+    model.save_pretrained(folder)
+    return folder
+
+
+def example(i):
+    """(image, answer). All have one prompt, so only the image tells them apart."""
+    colour = (255, i, 0) if i % 2 else (0, i, 255)
+    return Image.new("RGB", (28, 28), colour), json.dumps({"main_colour": ("blue", "red")[i % 2], "is_plain": True})
+
+
+def assert_sees(folder):
+    assert_valid(folder)
+    processor, model = AutoProcessor.from_pretrained(folder), AutoModelForImageTextToText.from_pretrained(folder)
+    inputs = [processor(text="<start_of_image>Which?", images=[example(i)[0]], return_tensors="pt") for i in range(2)]
+    assert not torch.allclose(*(model(**each).logits[0, -1] for each in inputs), atol=1e-4)
+    card = (folder / "README.md").read_text()
+    assert "image-text-to-text" in card and "AutoProcessor.from_pretrained" in card
+    assert (
+        stored_report(str(folder)).tokens["fields"]["user"]["after"]
+        > N_IMAGE_TOKENS * stored_report(str(folder)).tokens["requests"]
+    )
+
+
+@pytest.mark.parametrize("lora", [None, LoraConfig(target_modules=["q_proj"])], ids=["full", "LoRA"])
+def test_the_callback_trains_the_new_rows_at_their_own_rate_and_scores_with_the_images(
+    lora, base, tmp_path, no_calibration
+):
+    rows = [
+        {
+            "images": [image],
+            "prompt": [{"role": "user", "content": "Which?"}],
+            "completion": [{"role": "assistant", "content": answer}],
+        }
+        for image, answer in map(example, range(32))
+    ]
+    callback, args = VocabXCallback(), config(tmp_path, learning_rate=1e-6, max_length=None)
+    trainer = sft(
+        str(base),
+        None,
+        rows[:30],
+        args,
+        callbacks=[callback],
+        eval_dataset=Dataset.from_list(rows[30:]),
+        peft_config=lora,
+    )
+    (macro,) = trainer.processing_class.tokenizer.encode('{"main_colour": "')
+    before = trainer.model.get_input_embeddings()(torch.tensor([macro])).detach().clone()
+    trainer.train()
+    moved = (trainer.model.get_input_embeddings()(torch.tensor([macro])) - before).abs().max()
+    assert moved > 100 * 1e-6 and callback.report.quality["data"] == "2 evaluation examples"
+    assert_sees(tmp_path)
+
+
+def test_the_commands_use_the_images_or_refuse(base, base_folder, vocabx, tmp_path):
+    rows = []
+    for i, (image, answer) in enumerate(map(example, range(40))):
+        image.save(tmp_path / f"{i}.png")
+        parts = [{"type": "image_url", "image_url": {"url": f"{i}.png"}}, {"type": "text", "text": "Which?"}]
+        rows.append({"messages": [{"role": "user", "content": parts}, {"role": "assistant", "content": answer}]})
+    data, out = toys.write_examples(tmp_path / "d.jsonl", rows), tmp_path / "out"
+    flags = ("--model", base, "--data", data, "-o", out)
+    code, output, _ = vocabx("adapt", *flags, "--control", "--epochs", 12, "--learning-rate", 0.01, "--json")
+    (exact, *_) = json.loads(output)["evaluation"]["metrics"]
+    assert (code, exact["adapted"], exact["examples"]) == (0, 100, 4)
+    assert_sees(out)
+
+    assert "0.png" in vocabx("analyze", "--model", base_folder, "--data", data)[2]
+    assert "cannot send" in vocabx("bench", "--control", base, "--adapted", out, "--data", data)[2]
+    assert "not shown" in vocabx("distill", *flags[:4], "-o", tmp_path / "student")[2]

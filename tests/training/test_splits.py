@@ -1,0 +1,103 @@
+"""Training on other splits changes what the model reads, and never the text or what it learns to write."""
+
+import functools
+import random
+
+import pytest
+import torch
+import toys
+from hypothesis import given, strategies
+from trainers import config, no_plots, sft  # noqa: F401
+from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
+
+from vocabx_hf import VocabXCallback, VocabXTokenizerTrainer
+from vocabx_hf.corpus.rendering.render import Renderer
+from vocabx_hf.measure.generation import generate
+from vocabx_hf.tokenizer.pieces import Pieces, without_macros
+from vocabx_hf.training.labels import labelled_ids
+from vocabx_hf.training.splits.batches import BatchResplitter, example_spans
+from vocabx_hf.training.splits.sequences import Resplitter
+
+
+@functools.cache
+def adapted(style):
+    tokenizer = VocabXTokenizerTrainer(toys.tokenizer(style)).train_from_iterator(toys.tickets())
+    return tokenizer, Resplitter(Pieces(tokenizer))
+
+
+def encoded(tokenizer, row):
+    return labelled_ids(*toys.parsed([row]), tokenizer, Renderer(tokenizer))[1:]
+
+
+@pytest.mark.parametrize("style", toys.STYLES)
+@given(seed=strategies.integers(0, 10_000), strips=strategies.booleans(), awkward=strategies.sampled_from(toys.AWKWARD))
+def test_the_text_stays_and_each_label_is_how_the_text_goes_on(style, seed, strips, awkward):
+    tokenizer, resplitter = adapted(style)
+    row = toys.tickets(1, seed)[0]
+    row["messages"][1]["content"] += awkward
+    ids, labels = encoded(tokenizer, row)
+    new = resplitter.resplit(ids, labels, strips, random.Random(seed))
+    assert tokenizer.decode(new.ids) == tokenizer.decode(ids)
+    assert tokenizer.decode(
+        [i for i, label in zip(new.ids, new.labels, strict=True) if label >= 0]
+    ) == tokenizer.decode([label for label in labels if label >= 0])
+    for at, label in enumerate(new.labels):
+        assert label < 0 or tokenizer.decode(new.ids[at:]).startswith(tokenizer.decode([label]))
+    assert set(labels) <= set(new.labels)
+
+
+@pytest.mark.parametrize("style", toys.STYLES)
+def test_the_stripped_split_of_the_training_text_is_the_bases_own(style):
+    base, rows = toys.tokenizer(style), toys.tickets()
+    new = VocabXTokenizerTrainer(base, vocab_size=1024).train_from_iterator(rows, eval_data=toys.tickets(3, seed=1))
+    stripped = without_macros(new, whole_words=False)
+    for text in (base.apply_chat_template(row["messages"], tokenize=False) for row in rows):
+        assert stripped.encode(text, add_special_tokens=False).tokens == base.tokenize(text)
+
+
+@pytest.mark.parametrize("padding_free", [False, True])
+def test_a_batch_keeps_its_examples_and_follows_the_seed(padding_free, tmp_path):
+    tokenizer, _ = adapted("qwen")
+    examples = [dict(zip(("input_ids", "labels"), encoded(tokenizer, row), strict=True)) for row in toys.tickets(6)]
+    batch = DataCollatorForLanguageModeling(tokenizer.pad_token_id, padding_free=padding_free)(examples)
+
+    def resplit(seed, step):
+        return BatchResplitter(tokenizer, config(tmp_path, seed=seed, pad_to_multiple_of=8), None)(batch, step)
+
+    def texts(batch):
+        spans = [(row, *span) for row, each in enumerate(example_spans(batch)) for span in each]
+        return [text for row, a, b in spans if (text := tokenizer.decode(batch["input_ids"][row, a:b], True))]
+
+    batches = [resplit(0, step) for step in range(20)]
+    for new in batches:
+        assert (new.keys(), texts(new), new["input_ids"].shape[1] % 8) == (batch.keys(), texts(batch), 0)
+        if "cu_seq_lens_q" in new:
+            assert new["cu_seq_lens_q"][:-1].tolist() == (new["position_ids"][0] == 0).nonzero()[:, 0].tolist()
+    ids = [new["input_ids"].tolist() for new in batches]
+    assert ids == [resplit(0, step)["input_ids"].tolist() for step in range(20)]
+    assert ids != [resplit(1, step)["input_ids"].tolist() for step in range(20)]
+
+
+def test_a_batch_with_what_a_change_of_length_would_break_is_left_alone(tmp_path):
+    tokenizer, _ = adapted("qwen")
+    ids = torch.tensor([encoded(tokenizer, toys.tickets(1)[0])[0]])
+    batch = {"input_ids": ids, "labels": ids, "answer_start": torch.tensor([7])}
+    assert BatchResplitter(tokenizer, config(tmp_path), None)(batch, 0) is batch
+
+
+def test_a_trained_model_finishes_a_prefill_and_reads_a_stripped_prompt(tmp_path):
+    answers = {topic: f'{{"department_name": "{topic}", "is_urgent": false}}' for topic in ("file", "parser")}
+    rows = [toys.chat(f"{i} the {topic}", answers[topic]) for i in range(100) for topic in answers]
+    tokenizer = toys.tokenizer()
+    args = config(tmp_path, max_steps=300, per_device_train_batch_size=8, logging_steps=500)
+    trainer = sft(toys.model(tokenizer), tokenizer, toys.completions(rows), args, callbacks=[VocabXCallback()])
+    trainer.train()
+
+    prompt = Renderer(tokenizer).question(*toys.parsed([toys.chat("777 the parser", "?")])).prompt
+    stops = [tokenizer.eos_token_id]
+    (own,) = generate(trainer.model, [tokenizer.encode(prompt)], stops, 20)
+    assert tokenizer.decode(own[:-1]) == answers["parser"]
+    assert generate(trainer.model, [without_macros(tokenizer, False).encode(prompt).ids], stops, 20) == [own]
+    for prefill in ("{", '{"', '{"department_name'):
+        (ids,) = generate(trainer.model, [tokenizer.encode(prompt + prefill)], stops, 30)
+        assert prefill + tokenizer.decode(ids[:-1]) == answers["parser"]

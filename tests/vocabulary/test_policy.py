@@ -1,0 +1,132 @@
+"""Each admission rule has a switch, and the guarantees have none."""
+
+import json
+import random
+
+import pytest
+import toys
+
+from vocabx_hf import VocabXError, VocabXTokenizerTrainer
+from vocabx_hf.tokenizer.checks import split_text
+from vocabx_hf.vocabulary.methods.vocabx.policy import RULES
+
+NAMES = ("Margarethe Olofsdotter", "Bartholomew Quigley", "Anastasia Vukovic")
+
+
+def learn(rows, base=None, **options):
+    trainer = VocabXTokenizerTrainer(base or toys.tokenizer(), **options)
+    return trainer.train_from_iterator(rows), trainer.report
+
+
+def new_texts(rows, **options):
+    return "\0".join(token.text for token in learn(rows, **options)[1].new_tokens)
+
+
+# rule: (example number -> prompt and answer, the text that only the rule keeps out of every token)
+CASES = {
+    "copied_values": (lambda i: (f"{i} code qq{i % 3}", f"The code is qq{i % 3} for part {i}"), " qq1"),
+    "varying_prompts": (
+        lambda i: (f"{i} " + ("on the waterfront", "near the old market")[i % 2], "Fine."),
+        "waterfront",
+    ),
+    "numbers": (lambda i: (f"Sum x{i}x", f"So part w{i}w is 24 hours and v{i}v"), "24"),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_rule_keeps_out_what_it_names_until_it_is_switched_off(name):
+    write, text = CASES[name]
+    rows = [toys.chat(*write(i)) for i in range(120)]
+    others = [rule.name for rule in RULES if rule.name != name]
+    assert text not in new_texts(rows, disabled_rules=others, protect={})
+    assert text in new_texts(rows, disabled_rules=[*others, name], protect={})
+
+
+def test_an_unknown_rule_is_named():
+    with pytest.raises(VocabXError, match="Did you mean 'numbers'"):
+        VocabXTokenizerTrainer(toys.tokenizer(), disabled_rules=["number"])
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda i, name: toys.chat(f"{i}: I am {name}.", f"Dear {name}, we are sorry to hear of case {i}."),
+        lambda i, name: toys.chat(f"{i}: i am {name.lower()}", f"Dear {name}, we are sorry to hear of case {i}."),
+        lambda i, name: toys.chat(f"Help {i}", f"Dear {name}, we are sorry about {i}.", system=f"Customer: {name}"),
+        lambda i, name: toys.chat(f"{i}: I am {name}.", json.dumps({"customer": name, "is_new": i % 2 == 0})),
+    ],
+    ids=["prose", "lower case", "system prompt", "JSON"],
+)
+def test_customers_names_enter_no_token(write, tmp_path):
+    new, _ = learn([write(i, NAMES[i % 3]) for i in range(150)])
+    new.save_pretrained(tmp_path)
+    written = "".join(path.read_text() for path in tmp_path.iterdir())
+    assert not [word for name in NAMES for word in name.split() if word in written]
+
+
+def test_an_excluded_string_is_in_no_file_even_as_a_label_or_a_key(tmp_path):
+    firms = ("AcmeCorp", "Globex", "Initech")
+    for number, write in enumerate(
+        (lambda firm: f"Send it to {firm} today.", lambda firm: json.dumps({"AcmeCorp_id": firm}))
+    ):
+        new, _ = learn([toys.chat(str(i), write(firms[i % 3])) for i in range(90)], exclude=["AcmeCorp"])
+        new.save_pretrained(tmp_path / str(number))
+    assert not [path for path in tmp_path.glob("*/*") if "AcmeCorp" in path.read_text()]
+
+
+def test_a_stop_that_the_config_names_enters_no_token():
+    base = toys.tokenizer()
+    (stop,) = base.encode(" end")
+    rows = [{"prompt": f"{i}\n", "completion": f"Part {i} is at its end"} for i in range(60)]
+    new, _ = learn(rows, base, model_config={"eos_token_id": [base.eos_token_id, stop]})
+    assert split_text(new, "Part 7 is at its end")[-2:] == [" is at its", " end"]
+
+
+@pytest.mark.parametrize("style", toys.STYLES)
+def test_every_roles_header_can_be_found_by_its_ids(style):
+    turns = [
+        ("system", "Sort it."),
+        ("user", "Ticket: {}"),
+        ("assistant", "Look."),
+        ("tool", "Result: {}"),
+        ("assistant", "Done."),
+    ]
+    rows = [{"messages": [{"role": role, "content": text.format(i)} for role, text in turns]} for i in range(60)]
+    new, _ = learn(rows, toys.tokenizer(style))
+    ids = new.encode(new.apply_chat_template(rows[0]["messages"], tokenize=False), add_special_tokens=False)
+    for role in ("system", "user", "tool", "assistant"):
+        header = new.encode(f"<|im_start|>{role}\n", add_special_tokens=False)
+        assert sum(ids[at : at + len(header)] == header for at in range(len(ids))) == 1 + (role == "assistant")
+
+
+def test_a_calls_structure_fuses_whatever_the_tool_and_an_unseen_tool_is_spelt_as_a_seen_one():
+    generator, rows = random.Random(0), []
+    names = [f"{verb}_{noun}" for verb in ("find", "open", "close") for noun in ("file", "list", "value", "group")]
+    for i in range(300):
+        offered = generator.sample(names, 8)
+        tools = [{"name": name, "parameters": {"target_path": "string"}} for name in offered]
+        call = {"function": {"name": offered[0], "arguments": {"target_path": f"p{i}"}}}
+        generator.shuffle(tools)
+        answer = {"role": "assistant", "content": "", "tool_calls": [call]}
+        rows.append({"messages": [{"role": "user", "content": f"Do p{i}"}, answer], "tools": tools})
+    new, _ = learn(rows)
+    for name in ("find_file", "print_usage"):
+        tokens = split_text(new, json.dumps({"name": name, "arguments": {"target_path": "p"}}))
+        assert tokens == [
+            '{"name": "',
+            *split_text(toys.tokenizer(), name),
+            '", "arguments": {"target_path": "',
+            "p",
+            '"}}',
+        ]
+
+
+def test_prose_under_a_key_holds_no_decisions():
+    generator = random.Random(0)
+
+    def reasoning():
+        who, what = generator.choice(("poster", "author", "writer")), generator.choice(("work", "money", "school"))
+        return f"The {who} is worried about {what}. They wrote {generator.getrandbits(20)} words on it, and then some."
+
+    rows = [toys.chat(str(i), json.dumps({"cause": "ab"[i % 2], "reasoning": reasoning()})) for i in range(200)]
+    assert learn(rows)[1].decision_keys == ["cause"]
