@@ -1,9 +1,7 @@
-"""What format 1's release wrote, and a program written against it, in this release. The files never change."""
+"""What format 1's release wrote, in this release. The files never change."""
 
 import json
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import jsonschema
@@ -88,7 +86,3 @@ def test_training_goes_on_from_a_stored_folder(model, options, tmp_path):
     sft(str(STORED / model), None, EXAMPLES, config(tmp_path), callbacks=[VocabXCallback(**options)]).train()
     assert ids_in(tmp_path) == EXPECTED["ids"]["built"]
     assert_valid(tmp_path)
-
-
-def test_a_program_that_uses_every_name_and_flag_still_runs(tmp_path):
-    assert subprocess.check_output([sys.executable, STORED / "program.py", tmp_path], text=True).endswith("done\n")

@@ -17,6 +17,7 @@ import toys
 import transformers.utils.hub
 from hub import READ_TOKEN, TOKEN, Hub, Repo
 from huggingface_hub import HfApi, ModelCard, constants, file_download
+from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 from peft import LoraConfig
 from trainers import config, no_plots, sft  # noqa: F401
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -24,6 +25,8 @@ from trl import SFTTrainer
 
 from vocabx_hf import VocabXCallback, VocabXError
 from vocabx_hf.publish import hub as publishing
+from vocabx_hf.publish.hub import _operations
+from vocabx_hf.tokenizer import loading
 from vocabx_hf.training.saving import outputs
 
 TEXT = toys.texts(toys.tickets(1))[0]
@@ -273,3 +276,28 @@ def test_a_gguf_file_is_pushed_unless_it_is_older_than_the_weights(hub, vocabx, 
     os.utime(folder / "old.gguf", (0, 0))
     assert vocabx("push", folder, "me/model")[0] == 0
     assert {"new.gguf", "old.gguf", "Modelfile"} & hub.repos["me/model"].files.keys() == {"new.gguf", "Modelfile"}
+
+
+def test_a_failed_download_is_an_error_and_an_absent_file_is_none(monkeypatch):
+    def fail(error):
+        def download(*_, **__):
+            raise error
+
+        monkeypatch.setattr(loading, "hf_hub_download", download)
+
+    fail(EntryNotFoundError("No such file"))
+    assert loading.repo_config("me/model", "config.json") == {}
+    for error in (ConnectionError("Reset"), LocalEntryNotFoundError("No route")):
+        fail(error)
+        for read in (loading.stored_report, loading.describe_base):
+            with pytest.raises(VocabXError, match="have not downloaded"):
+                read("me/model")
+
+
+def test_a_push_has_ollamas_files_and_removes_a_gguf_of_earlier_weights(adapted_folder, vocabx, tmp_path):
+    folder = shutil.copytree(adapted_folder, tmp_path / "model")
+    assert vocabx("export", folder, "--format", "gguf", "-o", folder / "new.gguf", "--allow-mismatch")[0] == 0
+    operations = {each.path_in_repo: each for each in _operations(folder, ["old.gguf", "notes.txt"])}
+    assert type(operations["old.gguf"]).__name__ == "CommitOperationDelete" and "notes.txt" not in operations
+    assert b".Messages" in operations["template"].path_or_fileobj and "new.gguf" in operations
+    assert json.loads(operations["params"].path_or_fileobj) == {"temperature": 0, "repeat_penalty": 1}

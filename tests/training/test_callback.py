@@ -17,6 +17,7 @@ from trl.trainer.sft_trainer import DataCollatorForLanguageModeling as TrlCollat
 
 from vocabx_hf import (
     VocabXCallback,
+    VocabXConfig,
     VocabXError,
     VocabXSFTTrainer,
     VocabXTokenizerTrainer,
@@ -303,3 +304,22 @@ def test_an_adapted_model_is_no_control_and_ignored_options_are_named(adapted_fo
         sft(str(adapted_folder), None, ROWS, config(tmp_path), callbacks=[VocabXCallback(method="none")])
     sft(str(adapted_folder), None, ROWS, config(tmp_path), callbacks=[VocabXCallback(vocab_size=600, preset="max")])
     assert "the swap is skipped. These options are ignored: vocab_size, preset." in caplog.text
+
+
+def test_functions_that_may_hold_old_ids_are_named(tmp_path, caplog):
+    with_callback(*pair(), ROWS, config(tmp_path, loss_type="nll"), compute_metrics=lambda _: {})
+    assert "If compute_metrics holds any" in caplog.text
+
+
+def test_the_head_as_a_lora_target_gets_no_adapter_and_does_not_train_in_full(tmp_path, caplog):
+    with pytest.raises(VocabXError, match="names only the embedding or the head"):
+        with_callback(*pair(), ROWS, config(tmp_path), peft_config=LoraConfig(target_modules=["lm_head"]))
+    lora = LoraConfig(target_modules=["q_proj", "lm_head"])
+    trainer = with_callback(*pair(), ROWS, config(tmp_path), peft_config=lora)
+    assert "get no adapter" in caplog.text
+    assert max(weights.numel() for weights in trainer.model.parameters() if weights.requires_grad) < 1024 * 32 / 2
+
+
+def test_a_preset_that_was_chosen_stays_under_a_teacher():
+    presets = [each.for_a_teacher().preset_name for each in (VocabXConfig(preset="safe"), VocabXConfig())]
+    assert presets == ["safe", "distill"]

@@ -2,6 +2,7 @@
 
 import json
 import random
+import shutil
 
 import pytest
 import torch
@@ -182,3 +183,23 @@ def test_the_teachers_folder_is_no_output_and_other_commands_point_to_distill(di
     assert "vocabx distill" in vocabx("analyze", "--model", teacher, "--data", tmp_path / "p.jsonl")[2]
     with pytest.raises(VocabXError, match="vocabx distill"):
         VocabXTokenizerTrainer(toys.tokenizer()).train_from_iterator([{"messages": row["prompt"]} for row in ROWS])
+
+
+def test_an_adapters_base_is_no_output_and_passes_its_licence_on(distill, teacher, tmp_path):
+    base = shutil.copytree(teacher, tmp_path / "base")
+    (base / "LICENSE").write_text("Keep this notice.")
+    (base / "README.md").write_text("---\nlicense: llama3.1\n---\n")
+    adapter = get_peft_model(AutoModelForCausalLM.from_pretrained(base), LoraConfig(task_type="CAUSAL_LM"))
+    adapter.save_pretrained(tmp_path / "adapter")
+    flags = ("--model", tmp_path / "adapter", "--epochs", 0.1)
+    assert "base model's own folder" in distill(*flags, "-o", base, "--overwrite")[2]
+    assert distill(*flags)[0] == 0
+    card = (tmp_path / "out" / "README.md").read_text()
+    assert (tmp_path / "out" / "LICENSE").exists() and "license: llama3.1" in card and "out-vocabx" not in card
+
+
+def test_bare_prompts_for_a_teacher_with_a_template_must_say_which_is_meant(distill, tmp_path):
+    logs = toys.write_examples(tmp_path / "logs.jsonl", [{"prompt": f"{2000 + i} file"} for i in range(30)])
+    assert "--plain-prompts" in distill("--data", logs)[2]
+    assert distill("--data", logs, "--chat", "--epochs", 0.1)[0] == 0
+    assert REPLIES["file"] in (tmp_path / "out-vocabx" / "teacher_answers.jsonl").read_text()

@@ -8,6 +8,7 @@ import toys
 from peft import LoraConfig
 from trainers import config, no_plots, sft  # noqa: F401
 from transformers import AutoModelForCausalLM, AutoTokenizer
+from trl import DPOConfig, DPOTrainer
 
 from vocabx_hf import VocabXCallback, VocabXTokenizerTrainer, resize_and_remap_embeddings
 from vocabx_hf.model.remap import embedding_parameters
@@ -140,3 +141,16 @@ def test_an_interrupted_step_leaves_the_new_embeddings_as_they_were(tmp_path, mo
     with pytest.raises(KeyboardInterrupt):
         trainer.train()
     assert torch.equal(model.lm_head.weight, before)
+
+
+def test_a_trainer_with_no_labelled_ids_raises_the_rate_of_a_tied_matrix(adapted_folder, tmp_path):
+    model, tokenizer = (kind.from_pretrained(adapted_folder) for kind in (AutoModelForCausalLM, AutoTokenizer))
+    rows = [
+        {"prompt": row["prompt"], "chosen": row["completion"], "rejected": row["completion"]}
+        for row in toys.completions(toys.tickets(8))
+    ]
+    args = config(tmp_path, DPOConfig, learning_rate=1e-6)
+    trainer = sft(model, tokenizer, rows, args, DPOTrainer, callbacks=[VocabXCallback()])
+    rates = trainer.vocabx.embedding_lr
+    rates.prepare()
+    assert [plan.distance > 0 for plan in rates._plans] == [True]

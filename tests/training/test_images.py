@@ -1,6 +1,9 @@
 """A model that reads images, through the callback and the commands."""
 
 import json
+import runpy
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -115,3 +118,9 @@ def test_the_commands_use_the_images_or_refuse(base, base_folder, vocabx, tmp_pa
     assert "0.png" in vocabx("analyze", "--model", base_folder, "--data", data)[2]
     assert "cannot send" in vocabx("bench", "--control", base, "--adapted", out, "--data", data)[2]
     assert "not shown" in vocabx("distill", *flags[:4], "-o", tmp_path / "student")[2]
+
+
+def test_the_receipts_example_leaves_a_sound_folder(base, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["receipts.py", str(base), str(tmp_path), "20"])
+    runpy.run_path(Path(__file__).parents[2] / "examples" / "receipts.py")
+    assert_sees(tmp_path)

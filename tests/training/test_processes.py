@@ -2,6 +2,7 @@
 
 import json
 import os
+import runpy
 import signal
 import socket
 import subprocess
@@ -13,6 +14,8 @@ import pytest
 
 from vocabx_hf import VocabXError
 from vocabx_hf.publish.verify import assert_valid
+from vocabx_hf.report import saving
+from vocabx_hf.tokenizer.loading import stored_report
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -63,3 +66,10 @@ def test_each_example_leaves_a_sound_folder(name, base_folder, data_file, tmp_pa
     else:
         subprocess.run([sys.executable, *arguments], check=True)
     assert_valid(tmp_path)
+
+
+def test_the_grader_example_halves_its_answers(base_folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["grader.py", str(base_folder), str(tmp_path)])
+    runpy.run_path(EXAMPLES / "grader.py")
+    assert_valid(tmp_path)
+    assert saving(stored_report(str(tmp_path)).tokens["fields"]["assistant"]) > 0.5

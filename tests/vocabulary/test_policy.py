@@ -2,11 +2,15 @@
 
 import json
 import random
+import re
 
 import pytest
+import real
 import toys
 
 from vocabx_hf import VocabXError, VocabXTokenizerTrainer
+from vocabx_hf.publish.verify import assert_valid
+from vocabx_hf.report import saving
 from vocabx_hf.tokenizer.checks import split_text
 from vocabx_hf.vocabulary.methods.vocabx.policy import RULES
 
@@ -24,7 +28,7 @@ def new_texts(rows, **options):
 
 # rule: (example number -> prompt and answer, the text that only the rule keeps out of every token)
 CASES = {
-    "copied_values": (lambda i: (f"{i} code qq{i % 3}", f"The code is qq{i % 3} for part {i}"), " qq1"),
+    "copied_values": (lambda i: (f"{i} at 9:{15 * (i % 4)}", f"Part w{i}w comes at 9:{15 * (i % 4)} v{i}v"), "9:"),
     "varying_prompts": (
         lambda i: (f"{i} " + ("on the waterfront", "near the old market")[i % 2], "Fine."),
         "waterfront",
@@ -38,8 +42,8 @@ def test_a_rule_keeps_out_what_it_names_until_it_is_switched_off(name):
     write, text = CASES[name]
     rows = [toys.chat(*write(i)) for i in range(120)]
     others = [rule.name for rule in RULES if rule.name != name]
-    assert text not in new_texts(rows, disabled_rules=others, protect={})
-    assert text in new_texts(rows, disabled_rules=[*others, name], protect={})
+    assert text not in new_texts(rows, disabled_rules=others)
+    assert text in new_texts(rows, disabled_rules=[*others, name])
 
 
 def test_an_unknown_rule_is_named():
@@ -130,3 +134,22 @@ def test_prose_under_a_key_holds_no_decisions():
 
     rows = [toys.chat(str(i), json.dumps({"cause": "ab"[i % 2], "reasoning": reasoning()})) for i in range(200)]
     assert learn(rows)[1].decision_keys == ["cause"]
+
+
+@pytest.mark.parametrize("name", ["qwen3", "gemma3", "smollm2"])
+def test_phrases_inside_clauses_without_spaces_fuse_and_the_rest_keeps_the_bases_tokens(name, tmp_path):
+    generator, base = random.Random(0), real.tokenizer(name)
+    nouns = re.findall("..", "天气学校工作家庭健康金钱朋友考试睡眠交通房子孩子身体老板同事宠物旅行比赛邻居天空")
+
+    def row(i):
+        a, b, c, d = generator.sample(nouns, 4)
+        name = ("王小明", "李大龙", "赵春花")[i % 3]
+        return {"prompt": f"{i}{name}\n", "completion": f"{a}{b}这表明发帖者正在经历与{c}{d}有关的压力和焦虑{name}"}
+
+    new, report = learn([row(i) for i in range(150)], base, vocab_size=len(base))
+    assert saving(report.tokens["fields"]["assistant"]) > 0.4
+    tokens = split_text(new, "量子力学这表明发帖者正在经历与天文学")
+    assert tokens == [*split_text(base, "量子力学"), "这表明发帖者正在经历与", *split_text(base, "天文学")]
+    assert not [token for token in report.new_tokens if "小明" in token.text]
+    new.save_pretrained(tmp_path)
+    assert_valid(tmp_path)

@@ -15,6 +15,7 @@ UNSPACED = (
     "[\u0e01-\u0e30\u0e40-\u0e46\u0e8c-\u0ea3\u0e81\u0e82\u0e84\u0e87\u0e88\u0e8a\u0ea5\u0ea7-\u0eb0"
     "\u0ec0-\u0ec4\u1000-\u102a\u1780-\u17b3\u3041-\u3096\u30a1-\u30fa\u30fc\u3400-\u4dbf\u4e00-\u9fff]"
 )
+NOT_BETWEEN_DIGITS = r"(?!(?<=\p{N})\p{N})"
 NEVER = r"[^\s\S]"
 # Tried before a word pattern, this has it take those scripts a character at a time.
 BY_CHARACTER = (

@@ -31,6 +31,8 @@ _ANSWERS = ("Yes.", '{"a": 1}', "The end", "\nx", "42")
 def assemble(base: BaseBpe, boundaries: ForcedBoundaries, selection: Selection, splits_words: bool) -> Tokenizer:
     """Ids are in this order: the method's tokens, decisions, and added tokens that those lack."""
     boundary = patterns.boundary(selection.splits_words, by_character=splits_words or bool(selection.pattern))
+    if selection.within_clauses:
+        boundary = patterns.boundary(False, by_character=True) + patterns.NOT_BETWEEN_DIGITS
     vocab = {
         token: i
         for i, token in enumerate(
@@ -76,11 +78,11 @@ def _pre_tokenizers(
     if boundaries.decisions:
         # Only as a whole pre-token, so that the grade 120 does not change how 120 splits elsewhere.
         words.insert(0, f"{START}{trie(boundaries.decisions)}{END}")
-    steps = (
-        [boundaries.pattern, "|".join(words)]
-        if selection.literals is None
-        else split_patterns(base, selection.literals)
-    )
+    # The base's pattern would take a whole clause, and pass over the macros in it.
+    macros_first = "|".join(words[:-1]) if selection.within_clauses else ""
+    steps = [boundaries.pattern, macros_first, "|".join(words)]
+    if selection.literals is not None:
+        steps = split_patterns(base, selection.literals)
     splits = [
         {
             "type": "Split",

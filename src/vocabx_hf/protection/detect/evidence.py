@@ -55,6 +55,9 @@ class Evidence:
         copied = value.text.casefold() in request
         if copied and value.text.isdigit():
             copied = bool(regex.search(rf"(?<![0-9]){value.text}(?![0-9])", request))
+        # A system prompt may describe the customer. One that lists the options has another of the values too.
+        if may_be_name(value.text) and value.text in instructions:
+            copied, request = True, request + instructions.casefold()
         self.n_copied += copied
         self.n_offered += f'"{value.text}"' in instructions or (copied and self.last_other.casefold() in request)
 

@@ -10,6 +10,7 @@ from __future__ import annotations
 import functools
 from array import array
 from bisect import bisect_left
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -51,8 +52,9 @@ class Steps(NamedTuple):
 class Atomiser:
     """Numbers stay the same from one text to the next. Atom 0 ends each segment that no token may leave."""
 
-    def __init__(self, pattern: str, splits_words: bool) -> None:
-        """`splits_words` is as in `patterns.boundary`."""
+    def __init__(self, pattern: str, splits_words: bool, find_cuts: Callable[[str], Array] | None = None) -> None:
+        """`splits_words` is as in `patterns.boundary`. `find_cuts` gives a mask of more places where a word ends."""
+        self._find_cuts = find_cuts
         self._search, self._fine = regex.compile(pattern).search, splits_words
         # Gemma's pattern takes a run of digits and punctuation as one pre-token.
         self._broad = [_OTHER if kind == _DIGIT and self._pretoken_end("1.", 0, 2) == 2 else kind for kind in _BROAD]
@@ -75,7 +77,8 @@ class Atomiser:
     def cut(self, text: str, segments: Array) -> tuple[Array, Array, Array]:
         """(atom, step, offset in `text`) of each position. `segments` has a row (start, end) for each."""
         codes = np.frombuffer(text.encode("utf-32-le"), np.int32)
-        offset, keys = _cut(codes, segments, _classes(), self._fine)
+        cuts = self._find_cuts(text) if self._find_cuts else np.zeros(len(codes) + 1, bool)
+        offset, keys = _cut(codes, segments, _classes(), self._fine, cuts)
         atom, firsts = self._atoms.add(keys)
         for first in firsts.tolist():
             self._add_atom(text[offset[first] : offset[first + 1]] if atom[first] else "")
@@ -87,6 +90,9 @@ class Atomiser:
         stride = np.frombuffer(self._context_strides, np.int32)[context]
 
         at = np.arange(len(atom))
+        if self._find_cuts:
+            cut_atoms = np.append(np.flatnonzero(cuts[offset]), len(atom))
+            stride = np.minimum(stride, cut_atoms[np.searchsorted(cut_atoms, at, side="right")] - at).astype(np.int32)
         step, firsts = self._steps.add(keys_of_runs(atom, at, at + stride))
         self._strides.extend(stride[firsts].tolist())
         edges = (offset[np.minimum(firsts + n, len(atom) - 1)].tolist() for n in (0, stride[firsts], reach[firsts]))
@@ -134,7 +140,7 @@ def _classes() -> Array:
 
 
 @compiled
-def _cut(codes: Array, segments: Array, classes: Array, splits_words: bool) -> tuple[Array, Array]:
+def _cut(codes: Array, segments: Array, classes: Array, splits_words: bool, cuts: Array) -> tuple[Array, Array]:
     """Where each atom starts, and its key. This is `patterns.boundary`, compiled."""
     offset = np.empty(len(codes) + len(segments), np.int32)
     keys = np.empty(len(offset), np.uint64)
@@ -144,7 +150,7 @@ def _cut(codes: Array, segments: Array, classes: Array, splits_words: bool) -> t
         before = _OTHER
         for at in range(start, end):
             kind = classes[codes[at]]
-            if at == start:
+            if at == start or cuts[at]:
                 joined = False
             elif kind == _MARK:
                 joined = True

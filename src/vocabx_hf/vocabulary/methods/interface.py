@@ -99,6 +99,8 @@ class Selection:
     """For llama.cpp: the texts that match anywhere, in place of the macros' regex and the forced boundaries."""
     splits_words: bool = False
     """As in `patterns.boundary`."""
+    within_clauses: bool = False
+    """Whether macros are cut out first, so that they may stand inside a clause of a script without spaces."""
     count_own: Callable[[list[str]], int] | None = None
     """Counts the tokens of segments under the method's own encoder, if the file can only come close to that."""
     token_values: Array | None = None

@@ -3,19 +3,23 @@
 `choose` is the whole algorithm, in order. Each step's module explains its part.
 """
 
+from dataclasses import replace
+
 from vocabx_hf.vocabulary.lattice.atoms import Atomiser
 from vocabx_hf.vocabulary.methods.interface import MethodInput, Selection
 from vocabx_hf.vocabulary.methods.vocabx.index import CandidateIndex
 from vocabx_hf.vocabulary.methods.vocabx.selection import Selector
-from vocabx_hf.vocabulary.methods.vocabx.unspaced import Unspaced, is_unspaced
+from vocabx_hf.vocabulary.methods.vocabx.unspaced import Unspaced, cuts_between_tokens, is_unspaced
 
 
 def choose(given: MethodInput) -> Selection:
     # 1. Lay the text out as arrays, with a position for each place where a macro may start (`lattice`).
-    splits_words = not given.budget.is_for_training
-    by_character = splits_words and given.config.max_macros is None and not given.budget.copies
-    unspaced = Unspaced(given.base) if by_character and is_unspaced(given.documents) else None
-    builder = given.new_builder(Atomiser(unspaced.pattern if unspaced else given.base.pattern, splits_words))
+    splits_words, has_clauses = not given.budget.is_for_training, is_unspaced(given.documents)
+    by_character = has_clauses and splits_words and given.config.max_macros is None and not given.budget.copies
+    within_clauses = has_clauses and not splits_words and not given.config.runtime
+    unspaced = Unspaced(given.base) if by_character else None
+    find_cuts = cuts_between_tokens(given.base) if within_clauses else None
+    builder = given.new_builder(Atomiser(unspaced.pattern if unspaced else given.base.pattern, splits_words, find_cuts))
 
     # 2. Find every repeat that enough examples have (`candidates`).
     index = CandidateIndex(given.documents, builder, given.base, given.budget.min_examples, given.settings)
@@ -29,4 +33,4 @@ def choose(given: MethodInput) -> Selection:
     selector.run_rounds()
 
     # 5. Drop the new tokens that ended up too rare, and fill the rest of the vocabulary with the best base tokens.
-    return selector.settle()
+    return replace(selector.settle(), within_clauses=within_clauses)
