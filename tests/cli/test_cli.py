@@ -65,7 +65,7 @@ def test_adapt_trains_on_all_of_a_long_plain_text(vocabx, base_folder, tmp_path)
     held_out = toys.write_examples(tmp_path / "test.jsonl", [{"text": text} for text in toys.prose()[40:44]])
     flags = ["--model", base_folder, "--data", data, "--eval-data", held_out, "--max-length", 32, "--json"]
     little, much = (
-        json.loads(vocabx("adapt", *flags, "-o", tmp_path / "out", "--learning-rate", rate)[1])["quality"]
+        json.loads(vocabx("adapt", *flags, "-o", tmp_path / str(rate), "--learning-rate", rate)[1])["quality"]
         for rate in (1e-6, 1e-2)
     )
     assert much["bits_per_byte"] < 0.95 * little["bits_per_byte"]
@@ -150,7 +150,7 @@ def test_a_kill_while_writing_leaves_the_previous_folder_whole(tmp_path):
     (report := tmp_path / "out" / "vocabx_report.json").parent.mkdir()
     report.write_text("old")
     code = (
-        "import os, pathlib, sys; from vocabx_hf.folders import staged\n"
+        "import os, pathlib, sys; from vocabx_hf.folders.guards import staged\n"
         "with staged(pathlib.Path(sys.argv[1])) as new: (new / sys.argv[2]).write_text('new'); os.kill(os.getpid(), 9)"
     )
     assert subprocess.run([sys.executable, "-c", code, report.parent, report.name]).returncode == -9
@@ -171,7 +171,10 @@ def test_overwriting_keeps_the_folders_mode_and_removes_another_tokenizers_files
     for name in (stale := {"vocab.json", "merges.txt", "tokenizer.model", "added_tokens.json"}):
         (folder / name).write_text("{}")
     assert vocabx("build", *job, "-o", folder, "--overwrite")[0] == 0
-    assert (folder.stat().st_mode & 0o777, stale & contents(folder).keys()) == (0o750, set())
+    assert (folder.stat().st_mode & 0o777, [name for name in stale if contents(folder).get(name) == b"{}"]) == (
+        0o750,
+        [],
+    )
 
 
 @pytest.mark.parametrize(

@@ -23,9 +23,13 @@ from vocabx_hf.report import saving
 
 @pytest.fixture
 def export(vocabx, adapted_folder, tmp_path):
-    return lambda *flags, folder=adapted_folder: vocabx(
-        "export", folder, "--format", "gguf", "-o", tmp_path / "out" / "model.gguf", *flags
-    )
+    """The folder's model is untrained, so by default the export is given a prompt that llama.cpp splits alike."""
+    plain = toys.write_examples(tmp_path / "plain.jsonl", [{"messages": [{"role": "user", "content": "What time?"}]}])
+
+    def run(*flags, folder=adapted_folder, data=("--data", plain)):
+        return vocabx("export", folder, "--format", "gguf", "-o", tmp_path / "out" / "model.gguf", *data, *flags)
+
+    return run
 
 
 @pytest.mark.parametrize(("dtype", "error"), [("f16", 1e-4), ("q8_0", 1e-3)])
@@ -61,9 +65,16 @@ def test_prompts_that_would_differ_are_counted_and_stop_the_export(export, tmp_p
     assert (code, "0 of 1 prompts" in err) == (0, True)
 
 
-def test_without_data_it_says_that_the_users_prompts_were_not_checked(export, caplog):
-    code, _, err = export()
-    assert (code, "made-up prompts" in err + caplog.text, "--data" in caplog.text) == (0, True, True)
+def test_without_data_only_a_model_that_was_trained_on_llama_cpps_split_is_written(
+    export, vocabx, base_folder, data_file, tmp_path
+):
+    assert (export(data=())[0], (tmp_path / "out").exists()) == (2, False)
+    assert vocabx("adapt", "--model", base_folder, "--data", data_file, "-o", tmp_path / "m", "--epochs", 0.1)[0] == 0
+    assert export(folder=tmp_path / "m", data=())[0] == 0
+    types = gguf.GGUFReader(tmp_path / "out" / "model.gguf").fields["tokenizer.ggml.token_type"].contents()
+    assert gguf.TokenType.USER_DEFINED not in types
+    code, _, err = export("--overwrite", folder=tmp_path / "m", data=("--data", data_file))
+    assert (code, "0 of 120 prompts" in err) == (0, True)
 
 
 def test_nothing_of_the_users_is_overwritten_unasked(export, tmp_path):

@@ -114,7 +114,7 @@ def test_json_schema_output_is_valid_and_under_xgrammar_keeps_every_macro(server
 
 
 def test_bench_measures_through_the_server(server, vocabx, tmp_path):
-    flags = ["--url", server.url, "--base", "ours", "--served-name", "ours", "--batch-size", 2, "--requests", 4]
+    flags = ["--url", server.url, "--control", "ours", "--served-name", "ours", "--batch-size", 2, "--requests", 4]
     code, out, _ = vocabx(
         "bench", "--adapted", server.folder, "--data", toys.write_examples(tmp_path / "a.jsonl", ROWS), *flags, "--json"
     )

@@ -92,7 +92,7 @@ def bench(vocabx, folder, tmp_path):
 
 
 def on(served):
-    return "--url", f"http://127.0.0.1:{served.server_port}", "--base", "control", "--served-name", "ours"
+    return "--url", f"http://127.0.0.1:{served.server_port}", "--control", "control", "--served-name", "ours"
 
 
 def stored(folder):
@@ -194,9 +194,9 @@ def test_an_engine_is_sized_for_its_requests():
     def ids_of(text, chat):
         return text.split()
 
-    workload = Workload([Request("word " * 300, False, 50), Request("word", False, 400)], 16)
-    assert [context_length(workload, ids_of, limit) for limit in (None, 40_960, 320)] == [401, 401, 320]
-    assert context_length(Workload([Request("word", False, 5)], 1), ids_of, None) == 132 + 24  # The longest probe.
+    workload = Workload([Request("word " * 300, False, 50), Request("word", False, 600)], 16)
+    assert [context_length(workload, ids_of, limit) for limit in (None, 40_960, 320)] == [601, 601, 320]
+    assert context_length(Workload([Request("word", False, 5)], 1), ids_of, None) == 8192 + 24  # The longest probe.
     with pytest.raises(VocabXError, match="300 tokens"):
         context_length(workload, ids_of, 256)
     llama_8b = LlamaConfig(num_hidden_layers=32, num_key_value_heads=8, head_dim=128)
@@ -261,7 +261,7 @@ def test_answers_that_are_not_complete_are_never_savings(outcome, adapted_folder
 
 
 def test_on_transformers_untrained_models_are_timed_and_claim_no_saving(bench, base_folder, folder, vocabx, data_file):
-    code, out, _ = bench("--base", base_folder, "--batch-size", 1, "--batch-size", 4, "--max-tokens", 5)
+    code, out, _ = bench("--control", base_folder, "--batch-size", 1, "--batch-size", 4, "--max-tokens", 5)
     results = stored(folder)
     assert (code, [result["batch_size"] for result in results]) == (0, [1, 4])
     assert "No saving is claimed" in " ".join(out.split())

@@ -3,7 +3,6 @@ import random
 import subprocess
 import sys
 from collections import Counter
-from dataclasses import replace
 
 import pytest
 import toys
@@ -67,14 +66,13 @@ def test_each_layer_keeps_to_its_own_budget(max_macros, max_subwords):
     assert (len(report.new_tokens) - n_subwords, n_subwords) == (max_macros, max_subwords)
 
 
-def test_safe_admits_only_tokens_that_enough_rows_use_in_the_end(monkeypatch):
-    monkeypatch.setitem(PRESETS, "safe", replace(PRESETS["safe"], min_saving=0))  # Or that floor would hide this one.
+def test_safe_admits_only_tokens_that_enough_rows_use_in_the_end():
     rows = toys.texts(toys.tickets(200)) + toys.prose()
     new, report = train(rows, eval_data=["Another row."])
     n_rows = Counter(token for text in set(rows) for token in set(new.tokenize(text)))
     added = new.get_vocab().keys() - toys.tokenizer().get_vocab().keys()
     assert len(added) == len(report.new_tokens) > 20
-    assert min(n_rows[token] for token in added) >= 25
+    assert min(n_rows[token] for token in added) >= PRESETS["safe"].min_examples
 
 
 def test_a_tokenizers_tokenizer_comes_back_as_one_from_a_one_shot_iterator_of_batches():

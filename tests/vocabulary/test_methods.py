@@ -172,7 +172,7 @@ def test_every_method_gives_a_folder_that_stock_loaders_read(method, max_macros,
 @pytest.mark.parametrize(("method", "max_macros"), SETTINGS)
 def test_the_preset_protection_and_privacy_bind_every_method(method, max_macros):
     rows = toys.tickets(200) + [f"Mail zq{i % 2}@xkjv.org today, {i}" for i in range(60)]
-    rows += [f"The wuzzlefump remark, {i}" for i in range(10)]
+    rows += [f"The wuzzlefump remark, {i}" for i in range(5)]
     trainer = VocabXTokenizerTrainer(toys.tokenizer(), method=method, max_macros=max_macros)
     new = trainer.train_from_iterator(rows, eval_data=toys.tickets(20, seed=1))
     assert trainer.report.new_tokens

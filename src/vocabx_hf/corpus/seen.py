@@ -18,7 +18,6 @@ from vocabx_hf.corpus.examples.example import Chat, Example
 from vocabx_hf.corpus.examples.messages import calls_of, text_of
 from vocabx_hf.corpus.rendering.render import Renderer
 from vocabx_hf.folders import SEEN_FILE
-from vocabx_hf.tokenizer.loading import repo_file
 
 # With four bytes, about one new prompt in 500 is taken for one of a million seen, and merely goes unscored. Any one
 # digest fits countless texts, so the list gives no prompt away, although it can confirm a guess at a whole one.
@@ -71,9 +70,9 @@ class SeenPrompts:
 
     @classmethod
     def load(cls, name: str) -> SeenPrompts:
-        """Empty for a model that has no such list."""
-        path = repo_file(name, SEEN_FILE)
-        return cls(np.fromfile(path, _DIGEST)) if path else cls()
+        """Empty for a model that has no such list, as one on the Hub has not."""
+        path = Path(name, SEEN_FILE)
+        return cls(np.fromfile(path, _DIGEST)) if name and path.is_file() else cls()
 
     def save(self, folder: Path) -> None:
         (folder / SEEN_FILE).write_bytes(self.digests.tobytes())

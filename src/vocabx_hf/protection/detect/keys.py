@@ -116,7 +116,7 @@ def _ambiguous_paths(sample: Iterable[Document], scanner: AnswerScanner) -> froz
 def _choices(
     sample: Sequence[Document], scanner: AnswerScanner, kinds: Mapping[str, Kind], plain: bool
 ) -> list[Choice]:
-    """Search the answers, with JSON and the values that are accounted for masked."""
+    """Search the answers, with JSON's keys and the values that are accounted for masked."""
     answers, n_characters = [], 0
     for document in sample:
         masked = MASK.join(_masked(answer, scanner, kinds) for _, answer in scanner.answers(document) if answer.strip())
@@ -132,10 +132,14 @@ def _masked(answer: str, scanner: AnswerScanner, kinds: Mapping[str, Kind]) -> s
     parts, done = [], 0
     for value in scanner.keyed(answer):
         start = max(value.start - len(value.lead) - value.format.quoted, done)
+        is_json, kind = value.lead.startswith('"'), kinds.get(value.key)
         # Prose under a JSON key branches at every word, and the answer's decisions have keys of their own.
-        if kinds.get(value.key, "free") != "free" or value.lead.startswith('"'):
+        if kind and (kind != "free" or is_json):
             parts += [answer[done:start], MASK]
             done = value.start + len(value.text)
+        elif is_json:
+            parts += [answer[done:start], MASK, answer[max(value.start - 1, start) : value.start]]
+            done = value.start
     return "".join([*parts, answer[done:]])
 
 
