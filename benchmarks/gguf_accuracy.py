@@ -1,6 +1,6 @@
 """Score a trained model in stock llama-server, beside its score in transformers.
 
-    python benchmarks/gguf_accuracy.py [CORPORA MODELS]    run what is missing, then print the table
+    python benchmarks/gguf_accuracy.py CORPORA MODELS
 
 The arguments are those of accuracy.py. llama-server must be on PATH, or named in LLAMA_SERVER.
 """
@@ -9,17 +9,22 @@ import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 
 import tasks
-from common import HERE, VOCABX, print_table, stored, timed
+from common import HERE, VOCABX, print_table, timed
 from runs import Run
 
 sys.path.append(str(HERE.parent / "tests"))
 
 N_SLOTS = 16
-RUN = Run("smollm2", "intents", 1600, 1, 3e-4, runtime="llama.cpp")
+RUN = Run(
+    "smollm2",
+    "intents",
+    1600,
+    1,
+    3e-4,
+)
 
 
 @contextmanager
@@ -49,8 +54,6 @@ def exact_match(run):
 
 
 if __name__ == "__main__":
-    if sys.argv[1:]:
-        RUN.finish(*sys.argv[1:], "test")
-    served = stored("gguf_accuracy", f"{RUN.name} f16", partial(exact_match, RUN))
-    scores = (f"{100 * each:.1f}" for each in (RUN.result("test")["exact_match"], served))
-    print_table(["Measure", "transformers", "llama.cpp, F16"], [("Exact match", *scores)])
+    RUN.finish(*sys.argv[1:], "test")
+    scores = RUN.result("test")["scores"]["exact match"], 100 * exact_match(RUN)
+    print_table(["Measure", "transformers", "llama.cpp, F16"], [("Exact match", *map("{:.1f}".format, scores))])

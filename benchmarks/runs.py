@@ -13,6 +13,8 @@ import numpy as np
 import tasks
 from common import RESULTS, digest, key_of
 
+HEADER = ["Measure", "Control", "Ours", "Difference, 95% interval", "Fewer tokens", "Length", "Do not stop"]
+
 
 def finish_chosen(jobs):
     """Of the (run, split, sampling) triples, those whose names the command line picks."""
@@ -33,7 +35,20 @@ def comparison(pairs):
         resamples = np.random.default_rng(0).integers(len(ours), size=(5_000, len(ours)))
         low, high = np.percentile((ours - control)[resamples].mean(axis=1), (2.5, 97.5))
         difference = f"{(ours - control).mean():+.1f} ({low:+.1f} to {high:+.1f})"
-        yield measure, f"{control.mean():.1f}", f"{ours.mean():.1f}", difference
+        yield measure, f"{control.mean():.1f}", f"{ours.mean():.1f}", difference, *_lengths(pairs)
+
+
+def _lengths(pairs):
+    """Over the answers that stop. The saving compares our answers with those same answers in the base's tokens."""
+    control, ours = (
+        {key: sum(result[key] for result in side) for key in ("answers", "stopped", "tokens", "base_tokens")}
+        for side in zip(*pairs, strict=True)
+    )
+    return (
+        f"{1 - ours['tokens'] / ours['base_tokens']:.0%}",
+        " and ".join(f"{each['base_tokens'] / each['stopped']:.0f}" for each in (control, ours)),
+        " and ".join(f"{1 - each['stopped'] / each['answers']:.1%}" for each in (control, ours)),
+    )
 
 
 def summary(task, examples, answers, base, training):
@@ -113,6 +128,8 @@ class Run:
         if (self.result(split, sampling) or {}).get("key") != key:
             folder = self.trained(corpora, models)
             result = self.score(examples, folder, self.training_examples(corpora), sampling)
+            result["training_seconds"] = json.loads((folder / "seconds.json").read_text())
+            self.path(split, sampling).parent.mkdir(exist_ok=True)
             self.path(split, sampling).write_text(json.dumps({**result, "key": key}, indent=1) + "\n")
 
     def trained(self, corpora, models):
@@ -190,8 +207,4 @@ class Run:
         answers = decoding.answers(model, tokenizer, prompts, max_characters(examples), *sampling)
         name = "-".join(map(str, [folder.name, len(examples), *sampling]))
         folder.with_name(f"{name}.answers.json").write_text(json.dumps(answers, indent=1))
-        return {
-            **summary(self.task, examples, answers, self.base_tokenizer(), training),
-            "training_seconds": json.loads((folder / "seconds.json").read_text()),
-            "device": device,
-        }
+        return summary(self.task, examples, answers, self.base_tokenizer(), training) | {"device": device}
