@@ -48,7 +48,9 @@ def downloaded(source, downloads):
     if source:
         repository, commit = source.split("@")
         subprocess.run(["git", "init", "--quiet", partial], check=True)
-        subprocess.run(["git", "fetch", "--depth=1", f"https://github.com/{repository}", commit], cwd=partial, check=True)
+        subprocess.run(
+            ["git", "fetch", "--depth=1", f"https://github.com/{repository}", commit], cwd=partial, check=True
+        )
         subprocess.run(["git", "checkout", "--quiet", commit], cwd=partial, check=True)
     else:
         pip = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-compile", "--upgrade", "--target", partial]

@@ -67,7 +67,10 @@ def verdicts(source):
 
 def stress_causes(source):
     system = "Name the cause of the writer's stress, and explain. Answer in JSON."
-    for path in [*sorted(source.glob("train_data/complete_data/SAD/*.csv")), source / "test_data/test_complete/SAD.csv"]:
+    for path in [
+        *sorted(source.glob("train_data/complete_data/SAD/*.csv")),
+        source / "test_data/test_complete/SAD.csv",
+    ]:
         for row in read_csv(path):
             *asked, answered = row.values()  # The test file has the post and the question in one column.
             post = "".join(asked).removeprefix("Post:").rpartition("Question:")[0].strip()

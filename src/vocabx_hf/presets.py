@@ -7,6 +7,8 @@ from dataclasses import dataclass
 class Preset:
     min_examples: int
     """The fewest examples that a new token must occur in."""
+    saving_ratio: float = 0
+    """A new token must also save this many generated tokens for each of `min_examples`, after all the others."""
     is_for_training: bool = True
     """Whether tokens must be learnable: every rule of `vocabulary.policy` applies, and protections are looked for.
 
@@ -16,8 +18,9 @@ class Preset:
 
 
 PRESETS = {
-    # A phrase of ten examples is common to several people's text, and a calibrated head copes with one so rare.
-    "safe": Preset(min_examples=10),
+    # A phrase of ten examples is common to several people's text. Each new token is one more choice for the model to
+    # learn, and those that save little, being short or nearly the same as another, cost most accuracy for their saving.
+    "safe": Preset(min_examples=10, saving_ratio=3),
     # A teacher's probabilities say more than a label does, so fewer examples teach a token.
     "distill": Preset(min_examples=8),
     "max": Preset(

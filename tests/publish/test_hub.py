@@ -10,6 +10,7 @@ import sys
 import threading
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -287,9 +288,18 @@ def test_a_failed_download_is_an_error_and_an_absent_file_is_none(monkeypatch):
 
         monkeypatch.setattr(loading, "hf_hub_download", download)
 
+    def from_a_mirror(status):
+        error = LocalEntryNotFoundError("Not located")
+        error.__cause__ = OSError(status)
+        error.__cause__.response = SimpleNamespace(status_code=status)
+        return error
+
+    monkeypatch.setattr(loading.constants, "HF_HUB_OFFLINE", False)
     fail(EntryNotFoundError("No such file"))
     assert loading.repo_config("me/model", "config.json") == {}
-    for error in (ConnectionError("Reset"), LocalEntryNotFoundError("No route")):
+    fail(from_a_mirror(404))
+    assert loading.repo_config("me/model", "config.json") == {}
+    for error in (ConnectionError("Reset"), LocalEntryNotFoundError("No route"), from_a_mirror(503)):
         fail(error)
         for read in (loading.stored_report, loading.describe_base):
             with pytest.raises(VocabXError, match="have not downloaded"):

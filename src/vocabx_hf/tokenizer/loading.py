@@ -9,6 +9,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
@@ -128,8 +129,10 @@ def _absent_or_explained(name: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # The Hub's client raises those of requests or of httpx, by version.
-        if isinstance(error, LocalEntryNotFoundError):  # The Hub could not be asked.
-            is_absent = constants.HF_HUB_OFFLINE
+        if isinstance(error, LocalEntryNotFoundError):
+            # The Hub could not be asked, or a mirror said 404 without the header by which the Hub names a missing file.
+            response = getattr(error.__cause__, "response", None)
+            is_absent = constants.HF_HUB_OFFLINE or getattr(response, "status_code", None) == HTTPStatus.NOT_FOUND
         else:  # A tokenizer that was made in memory may have any name.
             is_absent = isinstance(error, (EntryNotFoundError, HFValidationError, RepositoryNotFoundError))
         if is_absent and not isinstance(error, GatedRepoError):

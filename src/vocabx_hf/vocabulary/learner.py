@@ -212,6 +212,7 @@ class Learner:
             max_subwords=sys.maxsize if config.max_subwords is None else config.max_subwords,
             min_examples=config.rules.min_examples,
             is_for_training=config.rules.is_for_training,
+            min_saving=config.rules.saving_ratio * config.rules.min_examples,
             row_share=self._row_share,
             copies=protections.has_copies,
             may_grow=config.vocab_size is None,

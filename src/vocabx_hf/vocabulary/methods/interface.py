@@ -42,6 +42,8 @@ class Budget:
     min_examples: int
     is_for_training: bool
     """Whether every new token must reach `min_examples` in the final encoding, so that a fine-tune can learn it."""
+    min_saving: float = 0
+    """The fewest generated tokens that a new token must save in the training text."""
     row_share: float = 0
     """The share of a generated token's cost that one row of the LM head takes. If not 0, a token must save more."""
     copies: bool = False

@@ -51,6 +51,8 @@ class Selector:
         self.index, self.base, self.merge_tree, self.budget, self.unspaced = index, base, merge_tree, budget, unspaced
         lattice, candidates = index.lattice, index.candidates
         self._least_price = float(lattice.price.min(where=lattice.price > 0, initial=lattice.price.max(initial=1)))
+        # In a small corpus a token cannot save much, yet one that most examples use is easily learnt.
+        self._min_gain = min(budget.min_saving, len(given.documents) / 2) * float(lattice.price.max(initial=0))
         self._vocab_size, self._n_free = given.vocab_size, given.n_free
         self._copying = Copying(base, merge_tree.usable) if budget.copies else None
         self._prior = UnseenPrior(base, self._copying, by_script=budget.is_for_training)
@@ -95,7 +97,8 @@ class Selector:
                 admission = self._admission_threshold()
                 threshold = admission if n_swap_rounds else max(threshold * _FALL, admission)
                 n_rounds, n_swap_rounds = n_rounds + 1, n_swap_rounds + (threshold == admission)
-                self.macros.update_selection(threshold, admission, min(self.budget.max_macros, self._n_free))
+                limit = min(self.budget.max_macros, self._n_free)
+                self.macros.update_selection(max(threshold, self._min_gain), admission, limit)
                 self._recount(max(threshold * _FALL, admission), n_swap_rounds)
                 if n_swap_rounds > 0:
                     should_refit = n_swap_rounds % 2 == 1
@@ -149,7 +152,7 @@ class Selector:
         """Merges that go on from where the base's stop. A word seen once may recur, but is too rare to train."""
         taken = np.concatenate((self.taken, self.index.candidates.hash[self.macros.chosen], *barred))
         min_documents = self.budget.min_examples if self.budget.is_for_training else 1
-        rule = MergeLimits(limit, threshold, min_documents, _SUBWORD_DISCOUNT)
+        rule = MergeLimits(limit, max(threshold, self._min_gain), min_documents, _SUBWORD_DISCOUNT)
         pretokens, _ = self.pretokens.encode(self.kept, self.whole)
         frozen = np.repeat(self.frozen, np.diff(pretokens.starts))
         return learn_merges(pretokens, usage, frozen, self.token_bytes, taken, rule)
