@@ -1,6 +1,7 @@
 """What we rely on in TRL and transformers beyond their documented names."""
 
 import inspect
+from pathlib import Path
 
 import pytest
 import toys
@@ -9,6 +10,7 @@ from trainers import config, sft
 from transformers import Trainer, TrainingArguments
 from trl import SFTTrainer
 
+from vocabx_hf import VocabXError
 from vocabx_hf.training import upstream
 from vocabx_hf.training.trainer import VocabXMixin
 
@@ -29,6 +31,14 @@ def test_the_collator_and_the_preparation_are_those_that_training_uses(trainer):
 def test_trls_trainers_have_tags_and_transformers_has_none(trainer, tmp_path):
     assert {"trl", "sft"} <= upstream.card_tags(trainer)
     assert upstream.card_tags(Trainer(trainer.model, TrainingArguments(tmp_path, use_cpu=True))) == set()
+
+
+def test_the_name_of_a_config_of_trls_becomes_its_file():
+    flag, file, *rest = upstream.with_accelerate_config(["--num_processes", "2", "--accelerate_config", "fsdp2"])
+    assert (flag, rest) == ("--config_file", ["--num_processes", "2"])
+    assert "fsdp_version: 2" in Path(file).read_text()
+    with pytest.raises(VocabXError, match="fsdp9 is neither"):
+        upstream.with_accelerate_config(["--accelerate_config", "fsdp9"])
 
 
 def test_one_gpu_of_several_is_used(trainer):

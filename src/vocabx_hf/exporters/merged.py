@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import gc
 from pathlib import Path
-from typing import Any
 
 from peft import PeftModel
 
@@ -13,6 +12,7 @@ from vocabx_hf.errors import VocabXError
 from vocabx_hf.exporters import ExportRequest
 from vocabx_hf.folders import UNTRAINED_KEY
 from vocabx_hf.folders.guards import check_not_base, staged
+from vocabx_hf.hints import FastTokenizer, Model
 from vocabx_hf.model.loading import load_model
 from vocabx_hf.model.merging import check_mergeable
 from vocabx_hf.model.remap import swap_metadata
@@ -48,7 +48,7 @@ def export(request: ExportRequest) -> None:
         warn(f"a checkpoint's head is not calibrated yet. Run: vocabx calibrate {request.output} --data DATA")
 
 
-def _merge(model: Any, tokenizer: Any, folder: str, draft: Path) -> None:
+def _merge(model: Model, tokenizer: FastTokenizer, folder: str, draft: Path) -> None:
     base = model.name_or_path
     theirs = repo_config(folder, "tokenizer_config.json").get("vocabx", {}).get("fingerprint")
     if swapped := swap_metadata(model.config):

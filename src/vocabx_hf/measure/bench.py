@@ -13,6 +13,7 @@ from typing import Any
 from vocabx_hf.corpus.examples.example import Chat, Example
 from vocabx_hf.corpus.rendering.render import Renderer
 from vocabx_hf.errors import VocabXError
+from vocabx_hf.hints import FastTokenizer
 from vocabx_hf.measure.backends import Backend, Batch, Engine, Request
 from vocabx_hf.measure.money import Tariff
 from vocabx_hf.measure.price_fit import fit_seconds, probe
@@ -35,7 +36,7 @@ class Case:
     """Under the adapted tokenizer."""
 
 
-def make_cases(examples: Iterable[Example], tokenizer: Any, max_tokens: int | None) -> list[Case]:
+def make_cases(examples: Iterable[Example], tokenizer: FastTokenizer, max_tokens: int | None) -> list[Case]:
     """A request for each example's last answer. Both models get the same limit, too high for a sound answer to meet."""
     renderer, cases = Renderer(tokenizer), []
     bos = tokenizer.decode(tokenizer.encode(""))

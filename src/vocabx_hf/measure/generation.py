@@ -16,6 +16,7 @@ from vocabx_hf.corpus.examples.example import Example
 from vocabx_hf.corpus.examples.images import Picture, encode_with_images
 from vocabx_hf.corpus.rendering.render import Question, Renderer
 from vocabx_hf.errors import VocabXError
+from vocabx_hf.hints import FastTokenizer, Model, Processor
 from vocabx_hf.measure.scoring import Answer
 from vocabx_hf.model.hardware import attention_for_any_shape, backing_off
 from vocabx_hf.model.head import on_device
@@ -31,11 +32,11 @@ _SAMPLING: dict[str, Any] = {"do_sample": True, "temperature": 1.0, "top_k": 0, 
 class Cap:
     """The longest answer, in one tokenizer's tokens, so that it is the same length of text for every model."""
 
-    tokenizer: Any
+    tokenizer: FastTokenizer
     n_tokens: int
 
     @classmethod
-    def of(cls, tokenizer: Any, turns: Sequence[Example], n_tokens: int | None = None) -> Cap:
+    def of(cls, tokenizer: FastTokenizer, turns: Sequence[Example], n_tokens: int | None = None) -> Cap:
         """By default there is room for twice the longest reference."""
         references = (question.reference for question in map(Renderer(tokenizer).question, turns))
         return cls(tokenizer, n_tokens or 18 + 2 * max(map(len, map(tokenizer.tokenize, references)), default=0))
@@ -52,7 +53,7 @@ class Cap:
         return answer if len(ends) < self.n_tokens else replace(answer, text=answer.text[: ends[-1]], stopped=False)
 
 
-def generate_answers(model: Any, processor: Any, turns: Sequence[Example], cap: Cap) -> list[Answer]:
+def generate_answers(model: Model, processor: Processor, turns: Sequence[Example], cap: Cap) -> list[Answer]:
     """Each turn's own answer, beside the model's greedy one."""
     tokenizer = tokenizer_of(processor)
     questions = list(map(Renderer(tokenizer).question, turns))
@@ -62,7 +63,7 @@ def generate_answers(model: Any, processor: Any, turns: Sequence[Example], cap: 
 
 
 def complete(
-    model: Any, processor: Any, questions: Sequence[Question], limit: int, sample: bool = False
+    model: Model, processor: Processor, questions: Sequence[Question], limit: int, sample: bool = False
 ) -> list[Answer]:
     """An answer to each question, with no reference.
 
@@ -103,18 +104,18 @@ def complete(
     ]
 
 
-def _text(tokenizer: Any, prompt: list[int], ids: list[int]) -> str:
+def _text(tokenizer: FastTokenizer, prompt: list[int], ids: list[int]) -> str:
     """Decoded after the prompt's last token, since SentencePiece drops the space that starts a text."""
     return tokenizer.decode(prompt[-1:] + ids).removeprefix(tokenizer.decode(prompt[-1:]))
 
 
-def stop_ids(model: Any, tokenizer: Any) -> list[int]:
+def stop_ids(model: Model, tokenizer: FastTokenizer) -> list[int]:
     eos = model.generation_config.eos_token_id
     return sorted({tokenizer.eos_token_id, *(eos if isinstance(eos, list) else [eos])} - {None})
 
 
 def generate(
-    model: Any, prompts: Sequence[list[int]], stops: list[int], limit: int, **settings: Any
+    model: Model, prompts: Sequence[list[int]], stops: list[int], limit: int, **settings: Any
 ) -> list[list[int]]:
     """Each prompt's answer, up to and with the token that stopped it."""
     width = max(map(len, prompts))
@@ -125,7 +126,9 @@ def generate(
 
 
 @torch.no_grad()
-def _generate(model: Any, inputs: Mapping[str, Any], stops: list[int], limit: int, **settings: Any) -> list[list[int]]:
+def _generate(
+    model: Model, inputs: Mapping[str, Any], stops: list[int], limit: int, **settings: Any
+) -> list[list[int]]:
     with attention_for_any_shape():
         output = model.eval().generate(
             **on_device(inputs, model),
@@ -142,7 +145,9 @@ def _generate(model: Any, inputs: Mapping[str, Any], stops: list[int], limit: in
 
 
 @torch.no_grad()
-def bits_per_byte(model: Any, processor: Any, examples: Sequence[Example], max_characters: int = 4_000) -> float:
+def bits_per_byte(
+    model: Model, processor: Processor, examples: Sequence[Example], max_characters: int = 4_000
+) -> float:
     """The bits that the model spends on each byte of each example's last answer, or of plain text.
 
     Unlike loss per token, this compares across vocabularies. Plain text is scored in windows of characters, each

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from statistics import fmean
-from typing import Any
 
 from vocabx_hf.corpus.examples.example import Example, PlainText
 from vocabx_hf.corpus.rendering.render import Renderer
+from vocabx_hf.hints import FastTokenizer, Model, Processor
 from vocabx_hf.measure.generation import Cap, bits_per_byte, generate_answers
 from vocabx_hf.measure.metrics import is_partly_right
 from vocabx_hf.measure.scoring import Answer, score
@@ -18,7 +18,7 @@ _MAX_SPELT_OUT = 0.1
 
 
 def measure_quality(
-    model: Any, processor: Any, examples: Sequence[Example], report: Report, cap: Cap | None = None
+    model: Model, processor: Processor, examples: Sequence[Example], report: Report, cap: Cap | None = None
 ) -> tuple[sections.Quality, list[Answer]]:
     """The report's section, and the model's answer at each turn."""
     tokenizer = tokenizer_of(processor)
@@ -39,7 +39,7 @@ def measure_quality(
     return quality, answers
 
 
-def examples_within(examples: Sequence[Example], processor: Any, max_length: int | None) -> list[Example]:
+def examples_within(examples: Sequence[Example], processor: Processor, max_length: int | None) -> list[Example]:
     """Without the chats that training would have cut short. Plain text is scored in windows, so all of it stays."""
     tokenizer = tokenizer_of(processor)
     documents = map(Renderer(tokenizer).render, examples)
@@ -50,7 +50,9 @@ def examples_within(examples: Sequence[Example], processor: Any, max_length: int
     ]
 
 
-def _add_token_use(quality: sections.Quality, answers: Sequence[Answer], tokenizer: Any, new_texts: set[str]) -> None:
+def _add_token_use(
+    quality: sections.Quality, answers: Sequence[Answer], tokenizer: FastTokenizer, new_texts: set[str]
+) -> None:
     pieces = [tokenizer.decode([i]) for answer in answers for i in answer.ids[: len(answer.ids) - answer.stopped]]
     n_shortest = sum(len(tokenizer.tokenize(answer.text)) for answer in answers)
     n_characters = sum(map(len, pieces))

@@ -7,6 +7,8 @@ from typing import Any, TypeVar
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from vocabx_hf.hints import AnyTrainer, Model
+
 T = TypeVar("T")
 R = TypeVar("R")
 
@@ -18,21 +20,21 @@ def has_fast_bfloat16() -> bool:
     return bool(getattr(torch.cpu, "_is_avx512_bf16_supported", bool)())
 
 
-def is_sharded(trainer: Any) -> bool:
+def is_sharded(trainer: AnyTrainer) -> bool:
     return has_shards(trainer.model) or trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled
 
 
-def has_shards(model: Any) -> bool:
+def has_shards(model: Model) -> bool:
     """Whether each process holds only a part of the weights, as under FSDP2 and ZeRO-3."""
     return any(hasattr(weights, "device_mesh") or hasattr(weights, "ds_id") for weights in model.parameters())
 
 
-def is_packed(tensor: Any) -> bool:
+def is_packed(tensor: torch.Tensor) -> bool:
     """Whether bitsandbytes has quantised a parameter, so that neither its shape nor its values are the weights'."""
     return type(tensor).__module__.startswith("bitsandbytes")
 
 
-def keep_packed_layout(model: Any) -> Any:
+def keep_packed_layout(model: Model) -> Any:
     """On some CPUs bitsandbytes repacks a layer at its first evaluation, after which it neither trains nor merges."""
     for module in model.modules():
         if getattr(module, "support_avx512bf16_for_cpu", False):
@@ -46,7 +48,7 @@ def best_device() -> str:
     return next((name for name, backend in available.items() if backend.is_available()), "cpu")
 
 
-def local_part(weights: Any) -> torch.Tensor:
+def local_part(weights: torch.Tensor) -> torch.Tensor:
     """This process's part of a parameter. It shares the parameter's memory."""
     data = getattr(weights, "ds_tensor", weights).data
     return data.to_local() if hasattr(data, "to_local") else data

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch.utils.checkpoint import checkpoint
 
+from vocabx_hf.hints import Model
 from vocabx_hf.model.hardware import has_shards
 from vocabx_hf.model.remap import unwrapped
 
@@ -28,7 +29,7 @@ class HeadRun(NamedTuple):
 
 
 @contextmanager
-def head_only_at(model: Any, wanted: torch.Tensor) -> Iterator[None]:
+def head_only_at(model: Model, wanted: torch.Tensor) -> Iterator[None]:
     """Within the block, the model's logits are one row: those of the wanted positions of its batch."""
     head = unwrapped(model).get_output_embeddings()
     with head.register_forward_pre_hook(lambda _, given: (given[0][wanted.to(given[0].device)][None],)):
@@ -36,7 +37,7 @@ def head_only_at(model: Any, wanted: torch.Tensor) -> Iterator[None]:
 
 
 @contextmanager
-def evaluating(model: Any) -> Iterator[None]:
+def evaluating(model: Model) -> Iterator[None]:
     was_training = model.training
     try:
         model.eval()
@@ -46,7 +47,7 @@ def evaluating(model: Any) -> Iterator[None]:
         model.train(was_training)
 
 
-def run_head(model: Any, batch: Mapping[str, Any], max_positions: int) -> HeadRun | None:
+def run_head(model: Model, batch: Mapping[str, Any], max_positions: int) -> HeadRun | None:
     """At a batch's labelled positions, or an even sample of them. None if it has none."""
     labels = torch.nn.functional.pad(batch["labels"][:, 1:], (0, 1), value=-100)
     wanted = labels >= 0
@@ -67,7 +68,7 @@ def run_head(model: Any, batch: Mapping[str, Any], max_positions: int) -> HeadRu
 
 
 def map_logits(
-    model: Any, call: Callable[[], Any], wanted: torch.Tensor, use: Callable[[torch.Tensor, int], T]
+    model: Model, call: Callable[[], Any], wanted: torch.Tensor, use: Callable[[torch.Tensor, int], T]
 ) -> tuple[Any, list[T]]:
     """The output of `call`, which runs `model`, and `use(logits, first row)` for each chunk of the wanted positions.
 
@@ -106,7 +107,7 @@ def map_logits(
     return output, results
 
 
-def on_device(inputs: Mapping[str, Any], model: Any) -> dict[str, Any]:
+def on_device(inputs: Mapping[str, Any], model: Model) -> dict[str, Any]:
     """Pixels take the model's precision too."""
     moved = dict(inputs)
     for name, value in inputs.items():

@@ -14,6 +14,7 @@ from peft.utils.integrations import dequantize_bnb_weight, gather_params_ctx
 from peft.utils.other import ModulesToSaveWrapper, TrainableTokensWrapper
 
 from vocabx_hf.errors import VocabXError
+from vocabx_hf.hints import Model
 from vocabx_hf.model.hardware import is_packed
 from vocabx_hf.model.remap import unwrapped
 
@@ -23,7 +24,7 @@ Tensors = Iterator[tuple[str, torch.Tensor]]
 _WRAPPED = ("_checkpoint_wrapped_module", "_orig_mod")
 
 
-def check_mergeable(model: Any) -> None:
+def check_mergeable(model: Model) -> None:
     root = unwrapped(model)
     if model is not root and model.active_peft_config.is_prompt_learning:
         raise VocabXError("A learnt prompt cannot be merged into a model's weights. Use LoRA, or train in full.")
@@ -35,7 +36,7 @@ def check_mergeable(model: Any) -> None:
         )
 
 
-def empty_twin(model: Any) -> Any:
+def empty_twin(model: Model) -> Any:
     """A model of the same class and config that holds no memory, and is neither quantised nor sharded."""
     root = unwrapped(model)
     config = copy.deepcopy(root.config)
@@ -49,7 +50,7 @@ def empty_twin(model: Any) -> Any:
     return twin
 
 
-def plain_tensors(model: Any) -> Tensors:
+def plain_tensors(model: Model) -> Tensors:
     """What `state_dict` would hold after merging, on the CPU, with a tied matrix once. The model is not changed."""
     root, twin = unwrapped(model), empty_twin(model)
     wanted = set(twin.state_dict())
@@ -67,11 +68,11 @@ def plain_tensors(model: Any) -> Tensors:
             yield name, tensor
 
 
-def _matrix(module: Any) -> Any:
+def _matrix(module: torch.nn.Module) -> Any:
     return (module.original_module if isinstance(module, TrainableTokensWrapper) else module).weight
 
 
-def _read(module: Any, prefix: str, twin: Any) -> Tensors:
+def _read(module: torch.nn.Module, prefix: str, twin: Any) -> Tensors:
     """`twin` has float layers with empty adapters, in which PEFT does the merging."""
     if isinstance(module, TrainableTokensWrapper):
         layer, tensors = module.token_adapter, dict(_as_stored(module.original_module))
@@ -113,7 +114,7 @@ def _merged(layer: Any, blank: Any, prefix: str) -> Tensors:
     yield from ((prefix + name, tensor.to(dtype)) for name, tensor in plain.state_dict().items())
 
 
-def _as_stored(module: Any) -> list[tuple[str, torch.Tensor]]:
+def _as_stored(module: torch.nn.Module) -> list[tuple[str, torch.Tensor]]:
     """A module's own parameters and buffers."""
     with align_module_device(module):  # For weights that were offloaded.
         return [
@@ -127,7 +128,7 @@ def _as_stored(module: Any) -> list[tuple[str, torch.Tensor]]:
         ]
 
 
-def gathered(tensor: Any) -> torch.Tensor:
+def gathered(tensor: torch.Tensor) -> torch.Tensor:
     """A tensor, whole and on the CPU. If it is sharded, every process must call this."""
     if hasattr(tensor, "ds_id"):
         with gather_params_ctx(tensor, modifier_rank=None):

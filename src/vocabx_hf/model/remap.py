@@ -11,6 +11,7 @@ from tokenizers import Tokenizer
 
 from vocabx_hf.errors import VocabXError
 from vocabx_hf.folders import UNTRAINED_KEY
+from vocabx_hf.hints import FastTokenizer, Model
 from vocabx_hf.model.embedding_init import (
     compose,
     evenly,
@@ -37,7 +38,7 @@ _ID_ARITHMETIC = ("vocab_offset", "hidden_size_per_layer_input", "ngram_vocab_si
 _MAX_PADDING_ROWS = 2048
 
 
-def resize_and_remap_embeddings(model: Any, base_tokenizer: Any, new_tokenizer: Any) -> Any:
+def resize_and_remap_embeddings(model: Model, base_tokenizer: FastTokenizer, new_tokenizer: FastTokenizer) -> Model:
     """Give `model` the vocabulary of `new_tokenizer`, in place, and return it.
 
     Kept tokens keep their embeddings bit for bit, and a new token's are composed from those of its base tokens.
@@ -85,7 +86,7 @@ def resize_and_remap_embeddings(model: Any, base_tokenizer: Any, new_tokenizer: 
     return model
 
 
-def unwrapped(model: Any) -> Any:
+def unwrapped(model: Model) -> Model:
     """The transformers model inside a PEFT model."""
     return model.get_base_model() if hasattr(model, "get_base_model") else model
 
@@ -95,20 +96,20 @@ def swap_metadata(config: Any) -> dict[str, Any]:
     return getattr(config, MANIFEST_KEY, None) or {}
 
 
-def new_ids(model: Any) -> list[int]:
+def new_ids(model: Model) -> list[int]:
     """The ids whose embeddings the swap made, until they have been trained."""
     untrained = swap_metadata(unwrapped(model).config).get(UNTRAINED_KEY, {})
     return [i for span in untrained.get("spans", ()) for i in range(*span)]
 
 
-def embedding_parameters(model: Any) -> list[torch.nn.Parameter]:
+def embedding_parameters(model: Model) -> list[torch.nn.Parameter]:
     """The input matrix, and the head's weight and bias, each once."""
     head = model.get_output_embeddings()
     found = (model.get_input_embeddings().weight, getattr(head, "weight", None), getattr(head, "bias", None))
     return list({id(parameter): parameter for parameter in found if parameter is not None}.values())
 
 
-def check_remappable(model: Any, base: Tokenizer) -> None:
+def check_remappable(model: Model, base: Tokenizer) -> None:
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     if not isinstance(embedding, torch.nn.Embedding) or not isinstance(head, (torch.nn.Linear, type(None))):
         raise VocabXError(
@@ -149,7 +150,7 @@ def check_remappable(model: Any, base: Tokenizer) -> None:
         )
 
 
-def _swap(model: Any, base: Tokenizer, new: Tokenizer, plain_mean: bool) -> dict[str, Any]:
+def _swap(model: Model, base: Tokenizer, new: Tokenizer, plain_mean: bool) -> dict[str, Any]:
     """Returns what the model's metadata must say of the new embeddings."""
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     edits = _edits(model, Translator(base, new), new.get_vocab_size())
@@ -170,7 +171,7 @@ def _swap(model: Any, base: Tokenizer, new: Tokenizer, plain_mean: bool) -> dict
     return {UNTRAINED_KEY: untrained} if edges else {}
 
 
-def undo_swap(model: Any, current: Tokenizer, base: Tokenizer, originals: Sequence[torch.Tensor]) -> None:
+def undo_swap(model: Model, current: Tokenizer, base: Tokenizer, originals: Sequence[torch.Tensor]) -> None:
     """Give a swapped model its base vocabulary back. `originals` is the data that `embedding_parameters` had."""
     edits = _edits(model, Translator(current, base), len(originals[0]))
     for matrix, data in zip(embedding_parameters(model), originals, strict=True):
@@ -179,7 +180,7 @@ def undo_swap(model: Any, current: Tokenizer, base: Tokenizer, originals: Sequen
     delattr(model.config, MANIFEST_KEY)
 
 
-def _edits(model: Any, translator: Translator, new_size: int) -> list[Edit]:
+def _edits(model: Model, translator: Translator, new_size: int) -> list[Edit]:
     """The changes to the ids and the sizes that the model's configs and modules hold."""
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     # A vision or audio tower has a `padding_idx` that is no token's.
@@ -207,13 +208,13 @@ def _sources(base: Tokenizer, new: Tokenizer, old_size: int, plain_mean: bool) -
     return sources, is_new
 
 
-def _generation_config(model: Any) -> dict[str, Any]:
+def _generation_config(model: Model) -> dict[str, Any]:
     config = getattr(model, "generation_config", None)
     return config.to_dict() if config else {}
 
 
-def _n_parameters(model: Any) -> int:
-    def size(weights: Any) -> int:
+def _n_parameters(model: Model) -> int:
+    def size(weights: torch.Tensor) -> int:
         packed = getattr(weights, "quant_state", None)
         return packed.shape.numel() if packed else getattr(weights, "ds_numel", weights.numel())
 

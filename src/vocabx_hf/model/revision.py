@@ -10,6 +10,7 @@ from huggingface_hub.file_download import repo_folder_name
 from safetensors import safe_open
 
 from vocabx_hf.folders import WEIGHT_FILES, has_weights, model_files
+from vocabx_hf.hints import Model
 from vocabx_hf.model.hardware import has_shards, is_packed
 from vocabx_hf.model.remap import unwrapped
 from vocabx_hf.report.digests import digest
@@ -17,14 +18,14 @@ from vocabx_hf.report.digests import digest
 _ATTRIBUTE = "vocabx_revision"
 
 
-def note_revision(model: Any, revision: str | None) -> None:
+def note_revision(model: Model, revision: str | None) -> None:
     """Call this on a model that has just been loaded at `revision`, which may be a branch that later moves."""
     name = model.name_or_path
     cached = None if Path(name).exists() else try_to_load_from_cache(name, "config.json", revision=revision)
     setattr(model, _ATTRIBUTE, Path(cached).parent.name if isinstance(cached, str) else revision)
 
 
-def revision_of(model: Any) -> str | None:
+def revision_of(model: Model) -> str | None:
     """None for a local folder. The first call must come before the model's weights change."""
     root = unwrapped(model)
     if not hasattr(root, _ATTRIBUTE):
@@ -32,7 +33,7 @@ def revision_of(model: Any) -> str | None:
     return getattr(root, _ATTRIBUTE)
 
 
-def _matching_snapshot(model: Any) -> str | None:
+def _matching_snapshot(model: Model) -> str | None:
     """A model that the script loaded itself came from the cached snapshot that holds its weights."""
     name = model.name_or_path
     if not name or Path(name).exists():

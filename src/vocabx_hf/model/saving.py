@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 
+from vocabx_hf.hints import Model
 from vocabx_hf.model.hardware import has_shards
 from vocabx_hf.model.merging import Tensors, empty_twin, plain_tensors
 from vocabx_hf.model.remap import unwrapped
@@ -25,7 +26,7 @@ _LAYER = re.compile(r".*?\.\d+\.|.*\.|")
 
 
 @contextmanager
-def take_part_in_saving(model: Any) -> Iterator[Tensors]:
+def take_part_in_saving(model: Model) -> Iterator[Tensors]:
     """Yields `plain_tensors`. Gathering one needs every process, so each reads to the end, even after an error."""
     tensors = plain_tensors(model)
     try:
@@ -35,7 +36,7 @@ def take_part_in_saving(model: Any) -> Iterator[Tensors]:
             deque(tensors, maxlen=0)
 
 
-def save_weights(model: Any, tensors: Tensors, folder: Path, dtype: Any = None) -> None:
+def save_weights(model: Model, tensors: Tensors, folder: Path, dtype: Any = None) -> None:
     """Write the weights and the configs into an empty folder, in `dtype` or else the model's own.
 
     transformers saves each part, since it knows how a family's tensors are named and fused on disk.

@@ -18,13 +18,13 @@ def fingerprint_tensor(fingerprint: str) -> torch.Tensor:
     return torch.tensor([list(bytes.fromhex(fingerprint))], dtype=torch.float32)
 
 
-def accept_seal(embedding: Any, fingerprint: str) -> None:
+def accept_seal(embedding: torch.nn.Module, fingerprint: str) -> None:
     if not hasattr(embedding, "vocabx_fingerprint"):
         embedding.register_load_state_dict_pre_hook(_check_seal)
     embedding.vocabx_fingerprint = fingerprint
 
 
-def _check_seal(embedding: Any, tensors: dict[str, Any], prefix: str, *_: Any) -> None:
+def _check_seal(embedding: torch.nn.Module, tensors: dict[str, Any], prefix: str, *_: Any) -> None:
     found, ours = tensors.get(f"{prefix}weight"), fingerprint_tensor(embedding.vocabx_fingerprint)
     if found is not None and found.shape == ours.shape:
         if not torch.equal(found.float().cpu(), ours):

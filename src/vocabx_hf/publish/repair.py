@@ -12,6 +12,7 @@ from vocabx_hf.errors import VocabXError
 from vocabx_hf.folders import PRICES_FILE, SEEN_FILE, STALE_FILES, UNTRAINED_KEY, has_adapter, has_weights
 from vocabx_hf.folders.guards import claimed
 from vocabx_hf.folders.writing import replacing
+from vocabx_hf.hints import FastTokenizer
 from vocabx_hf.progress import warn
 from vocabx_hf.publish.licences import copy_licences
 from vocabx_hf.publish.rendering import write_report
@@ -72,7 +73,7 @@ def current_report(name: str) -> Report | None:
     return None
 
 
-def _check_belongs(folder: Path, source: str, config: dict[str, Any], tokenizer: Any) -> None:
+def _check_belongs(folder: Path, source: str, config: dict[str, Any], tokenizer: FastTokenizer) -> None:
     """The config's fingerprint decides. If the other tool dropped it, the tokens that it saved must be the same."""
     if theirs := config.get(MANIFEST_KEY, {}).get("fingerprint"):
         belongs = theirs == manifest_of(tokenizer)["fingerprint"]
@@ -88,7 +89,7 @@ def _check_belongs(folder: Path, source: str, config: dict[str, Any], tokenizer:
         )
 
 
-def _keep_settings(folder: Path, tokenizer: Any) -> None:
+def _keep_settings(folder: Path, tokenizer: FastTokenizer) -> None:
     """Training may have changed the template and the named tokens, unless the base's tokenizer was saved there."""
     theirs = repo_config(str(folder), "tokenizer_config.json")
     if theirs.get(MANIFEST_KEY, {}).get("fingerprint") != manifest_of(tokenizer)["fingerprint"]:

@@ -14,6 +14,7 @@ from tokenizers import Tokenizer
 
 from vocabx_hf.errors import VocabXError, first_line
 from vocabx_hf.folders import PAGE_FILE, REPORT_FILE, has_weights
+from vocabx_hf.hints import FastTokenizer
 from vocabx_hf.publish.weights import weight_errors
 from vocabx_hf.report import FORMAT_VERSION, Report
 from vocabx_hf.report.digests import describes_other_weights
@@ -77,14 +78,14 @@ def assert_valid(folder: Path) -> None:
             )
 
 
-def _errors(check: Callable[[Any], Iterator[str]], tokenizer: Any) -> list[str]:
+def _errors(check: Callable[[Any], Iterator[str]], tokenizer: FastTokenizer) -> list[str]:
     try:
         return list(islice(check(tokenizer), 3))
     except Exception as error:  # Damaged files make the loaders raise anything at all.
         return [f"the check could not finish: {first_line(error)}"]
 
 
-def _as_built(tokenizer: Any, folder: Path, from_file: Tokenizer) -> Iterator[str]:
+def _as_built(tokenizer: FastTokenizer, folder: Path, from_file: Tokenizer) -> Iterator[str]:
     yield from checks.as_built(manifest_of(tokenizer), from_file)
     yield from _missing_files(tokenizer, folder)
     if not (folder / REPORT_FILE).exists():
@@ -97,7 +98,7 @@ def _as_built(tokenizer: Any, folder: Path, from_file: Tokenizer) -> Iterator[st
         yield f"{REPORT_FILE} describes other weights than these. {_REPAIR}"
 
 
-def _missing_files(tokenizer: Any, folder: Path) -> Iterator[str]:
+def _missing_files(tokenizer: FastTokenizer, folder: Path) -> Iterator[str]:
     auto_map = repo_config(str(folder), "tokenizer_config.json").get("auto_map") or {}
     for reference in filter(None, auto_map.get("AutoTokenizer", ())):
         if not (folder / (name := f"{reference.partition('.')[0]}.py")).is_file():
@@ -106,7 +107,7 @@ def _missing_files(tokenizer: Any, folder: Path) -> Iterator[str]:
         yield f"the chat template is missing. {_REPAIR}"
 
 
-def _embeddings_and_ids(tokenizer: Any, folder: Path) -> Iterator[str]:
+def _embeddings_and_ids(tokenizer: FastTokenizer, folder: Path) -> Iterator[str]:
     manifest = manifest_of(tokenizer)
     if sorted(tokenizer.get_vocab().values()) != list(range(len(tokenizer))):
         yield "the tokenizer's ids have gaps"
@@ -147,6 +148,6 @@ def _embeddings_and_ids(tokenizer: Any, folder: Path) -> Iterator[str]:
         yield from weight_errors(folder, record)
 
 
-def _added_by_post_processor(tokenizer: Any) -> tuple[list[str], list[int]]:
+def _added_by_post_processor(tokenizer: FastTokenizer) -> tuple[list[str], list[int]]:
     encoding = tokenizer.backend_tokenizer.encode("")
     return encoding.tokens, encoding.ids

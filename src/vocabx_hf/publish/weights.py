@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from vocabx_hf.hints import Model
 from vocabx_hf.report.digests import embedding_digests
 from vocabx_hf.tokenizer.loading import model_class
 from vocabx_hf.tokenizer.manifest import AT_SWAP_KEY
@@ -27,7 +28,7 @@ def weight_errors(folder: Path, metadata: Mapping[str, Any]) -> Iterator[str]:
         yield from _left_behind(model, at_swap)
 
 
-def _diverged(model: Any) -> Iterator[str]:
+def _diverged(model: Model) -> Iterator[str]:
     advice = "Training diverged: go back to an earlier checkpoint, or lower the learning rate"
     for name, weights in model.named_parameters():
         if weights.is_floating_point() and weights.element_size() > 1 and weights.numel():
@@ -42,7 +43,7 @@ def _diverged(model: Any) -> Iterator[str]:
                 return
 
 
-def _left_behind(model: Any, at_swap: Mapping[str, Any]) -> Iterator[str]:
+def _left_behind(model: Model, at_swap: Mapping[str, Any]) -> Iterator[str]:
     now = embedding_digests(model, at_swap["spans"])
     if now["others"] != at_swap["others"] and any(map(str.__eq__, now["new"], at_swap["new"])):
         yield (

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, cast
 
+from vocabx_hf.hints import Model
 from vocabx_hf.report import Report
 
 _SAMPLED_VALUES = 1 << 14
@@ -44,7 +45,7 @@ def describes_other_weights(report: Report, folder: Path) -> bool:
     return stored_digest(report) is not None and stored_digest(report) != digest_of_folder(folder)
 
 
-def embedding_digests(model: Any, spans: Sequence[Sequence[int]]) -> dict[str, Any]:
+def embedding_digests(model: Model, spans: Sequence[Sequence[int]]) -> dict[str, Any]:
     """A digest of the ids in `spans` for the input matrix and for the head, and one of all other weights."""
     modules = (model.get_input_embeddings(), model.get_output_embeddings())
     matrices = [module.weight for module in modules if module is not None]

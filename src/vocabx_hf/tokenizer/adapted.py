@@ -11,6 +11,7 @@ from transformers import PreTrainedTokenizerFast
 from transformers.models.auto import tokenization_auto
 
 from vocabx_hf.folders import DECOY_FILE, STALE_FILES
+from vocabx_hf.hints import FastTokenizer
 from vocabx_hf.report import Report
 from vocabx_hf.tokenizer.loading import repo_config
 from vocabx_hf.tokenizer.manifest import is_adapted, manifest_of
@@ -97,7 +98,7 @@ def wrap(backend: Tokenizer, like: Any) -> AdaptedTokenizer:
     return tokenizer
 
 
-def replace_in_place(tokenizer: Any, new: Any) -> None:
+def replace_in_place(tokenizer: FastTokenizer, new: Any) -> None:
     """Turn a script's own tokenizer object into `new`, so that all who hold it follow."""
     state = dict(new.__dict__)
     tokenizer.__class__ = AdaptedTokenizer

@@ -7,6 +7,7 @@ from typing import Any
 
 from tokenizers import Encoding, Tokenizer
 
+from vocabx_hf.hints import FastTokenizer
 from vocabx_hf.report import visible
 from vocabx_hf.tokenizer.manifest import fingerprint, keeps_prefix, manifest_of
 from vocabx_hf.tokenizer.probes import probe_texts
@@ -14,7 +15,7 @@ from vocabx_hf.tokenizer.probes import probe_texts
 _N_SAMPLED_TOKENS = 500
 
 
-def sample_texts(tokenizer: Any) -> list[str]:
+def sample_texts(tokenizer: FastTokenizer) -> list[str]:
     """Generated texts, every byte that UTF-8 uses, and a spread of the tokenizer's own tokens, the last most."""
     vocab_size = len(tokenizer)
     ids = {
@@ -26,7 +27,7 @@ def sample_texts(tokenizer: Any) -> list[str]:
     return [*probe_texts(200), *own, "".join(own), "".join(map(chr, codes))]
 
 
-def round_trip(tokenizer: Any) -> Iterator[str]:
+def round_trip(tokenizer: FastTokenizer) -> Iterator[str]:
     normaliser = tokenizer.backend_tokenizer.normalizer
     for text in sample_texts(tokenizer):
         decoded = tokenizer.decode(tokenizer.encode(text, add_special_tokens=False, verbose=False))
@@ -36,25 +37,25 @@ def round_trip(tokenizer: Any) -> Iterator[str]:
             yield f"{visible(text[:40])} decodes as {visible(decoded[:40])}"
 
 
-def base_tokens(tokenizer: Any) -> Iterator[str]:
+def base_tokens(tokenizer: FastTokenizer) -> Iterator[str]:
     for text, tokens in manifest_of(tokenizer)["base_tokens"]:
         if tokenizer.tokenize(text) != tokens:
             yield f"{visible(text)} no longer gets the base's tokens"
 
 
-def prompt_prefix(tokenizer: Any) -> Iterator[str]:
+def prompt_prefix(tokenizer: FastTokenizer) -> Iterator[str]:
     for prompt, whole in manifest_of(tokenizer)["prefixes"]:
         if not keeps_prefix(tokenizer, prompt, whole):
             yield f"a token crosses the end of the prompt {visible(prompt[-40:])}"
 
 
-def protected_values(tokenizer: Any) -> Iterator[str]:
+def protected_values(tokenizer: FastTokenizer) -> Iterator[str]:
     manifest = manifest_of(tokenizer)
     for kind, examples in (("decision", manifest["decisions"]), ("copy", manifest["copies"])):
         yield from filter(None, (value_error(tokenizer, kind, *example) for example in examples))
 
 
-def value_error(tokenizer: Any, kind: str, before: str, pretoken: str, after: str) -> str:
+def value_error(tokenizer: FastTokenizer, kind: str, before: str, pretoken: str, after: str) -> str:
     start, end = len(before), len(before + pretoken)
     inside = [span for span in token_spans(tokenizer, before + pretoken + after) if span[0] < end and span[1] > start]
     if not inside or inside[0][0] < start or inside[-1][1] > end:
@@ -64,7 +65,7 @@ def value_error(tokenizer: Any, kind: str, before: str, pretoken: str, after: st
     return ""
 
 
-def same_as_file(tokenizer: Any, from_file: Tokenizer) -> Iterator[str]:
+def same_as_file(tokenizer: FastTokenizer, from_file: Tokenizer) -> Iterator[str]:
     from_file.no_padding()
     from_file.no_truncation()
     manifest = manifest_of(tokenizer)
@@ -79,7 +80,7 @@ def as_built(manifest: dict[str, Any], from_file: Tokenizer) -> Iterator[str]:
         yield "the tokens, merges or patterns of tokenizer.json have changed since it was built"
 
 
-def token_spans(tokenizer: Any, text: str) -> list[tuple[int, int]]:
+def token_spans(tokenizer: FastTokenizer, text: str) -> list[tuple[int, int]]:
     return spans_of(tokenizer(text, add_special_tokens=False, verbose=False).encodings[0])[1]
 
 
@@ -90,7 +91,7 @@ def spans_of(encoding: Encoding) -> tuple[list[int], list[tuple[int, int]]]:
     return encoding.ids, [(min(span[0], end), span[1]) for span, end in zip(offsets, previous_ends, strict=False)]
 
 
-def split_text(tokenizer: Any, text: str) -> list[str]:
+def split_text(tokenizer: FastTokenizer, text: str) -> list[str]:
     """A text cut where its tokens end. A token that ends inside a character shows as an empty string."""
     ends = [end for _, end in token_spans(tokenizer, text)]
     return [text[start:end] for start, end in zip([0, *ends], ends, strict=False)]

@@ -28,6 +28,7 @@ from yaml import YAMLError
 
 from vocabx_hf.errors import VocabXError, first_line
 from vocabx_hf.folders import REPORT_FILE, TOKENS_FILE
+from vocabx_hf.hints import FastTokenizer, Processor
 from vocabx_hf.report import Report, sections
 
 _ONE_ID = re.compile(r"(?:^|_)token_(?:id|index)$")
@@ -75,7 +76,7 @@ def load_tokenizer(source: Any, **keywords: Any) -> Any:
     return source
 
 
-def backend_of(tokenizer: Any) -> Tokenizer:
+def backend_of(tokenizer: FastTokenizer) -> Tokenizer:
     return tokenizer if isinstance(tokenizer, Tokenizer) else load_tokenizer(tokenizer).backend_tokenizer
 
 
@@ -103,7 +104,7 @@ def load_processor(name: str, **keywords: Any) -> Any:
     return transformers.AutoProcessor.from_pretrained(name, **keywords)
 
 
-def tokenizer_of(processor: Any) -> Any:
+def tokenizer_of(processor: Processor) -> Any:
     """A tokenizer, or a copy of a processor's with the processor's chat template, which is the one that is served."""
     if not hasattr(processor, "tokenizer"):
         return processor

@@ -11,6 +11,7 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
+from vocabx_hf.hints import FastTokenizer
 from vocabx_hf.registry import CONTROL
 from vocabx_hf.tokenizer.pre_tokenizers import steps_of
 
@@ -23,17 +24,17 @@ ANY_SPLIT_KEY = "trained_on_other_splits"
 WORD_PATTERN_KEY = "word_pattern"
 
 
-def manifest_of(tokenizer: Any) -> dict[str, Any]:
+def manifest_of(tokenizer: FastTokenizer) -> dict[str, Any]:
     """The manifest of a tokenizer of ours; empty for any other."""
     return getattr(tokenizer, "init_kwargs", {}).get(MANIFEST_KEY, {})
 
 
-def is_adapted(tokenizer: Any) -> bool:
+def is_adapted(tokenizer: FastTokenizer) -> bool:
     """A control has a manifest too, but its vocabulary is its base's, so it can be adapted like any fine-tune."""
     return manifest_of(tokenizer).get("method", CONTROL) != CONTROL
 
 
-def keeps_prefix(tokenizer: Any, prompt: str, whole: str) -> bool:
+def keeps_prefix(tokenizer: FastTokenizer, prompt: str, whole: str) -> bool:
     prompt_ids, ids = (tokenizer.encode(text, add_special_tokens=False, verbose=False) for text in (prompt, whole))
     return ids[: len(prompt_ids)] == prompt_ids
 

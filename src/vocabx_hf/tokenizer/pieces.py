@@ -9,6 +9,7 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
+from vocabx_hf.hints import FastTokenizer
 from vocabx_hf.tokenizer.byte_level import FALLBACK_BYTE, bytes_of_token
 from vocabx_hf.tokenizer.manifest import WORD_PATTERN_KEY, manifest_of
 from vocabx_hf.tokenizer.pre_tokenizers import steps_of
@@ -17,7 +18,7 @@ from vocabx_hf.tokenizer.pre_tokenizers import steps_of
 class Pieces:
     """A *piece* is a token that the merges reach. Macros and decisions are not: only the regex brings them about."""
 
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: FastTokenizer) -> None:
         self._manifest, self._backend = manifest_of(tokenizer), tokenizer.backend_tokenizer
         self._spec = json.loads(self._backend.to_str())
         self._byte_level = not self._spec["model"].get("byte_fallback")
@@ -83,7 +84,7 @@ class Pieces:
         return Tokenizer.from_str(json.dumps(spec))
 
 
-def without_macros(tokenizer: Any, whole_words: bool) -> Tokenizer:
+def without_macros(tokenizer: FastTokenizer, whole_words: bool) -> Tokenizer:
     """The whole tokenizer as a runtime has it that keeps our merges and applies the base's word pattern."""
     spec = json.loads(tokenizer.backend_tokenizer.to_str())
     spec["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": _stripped_steps(spec, manifest_of(tokenizer))}

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from vocabx_hf.errors import VocabXError
+from vocabx_hf.hints import FastTokenizer
 from vocabx_hf.report import FORMAT_VERSION, Report, visible
 from vocabx_hf.tokenizer import checks
 from vocabx_hf.tokenizer.adapted import wrap
@@ -18,7 +19,7 @@ from vocabx_hf.tokenizer.manifest import MANIFEST_KEY, manifest_of
 
 @dataclass(frozen=True)
 class Vocabulary:
-    tokenizer: Any
+    tokenizer: FastTokenizer
     report: Report
 
     def __post_init__(self) -> None:

@@ -9,7 +9,8 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 from weakref import WeakSet
 
@@ -18,12 +19,14 @@ from trl import SFTTrainer
 
 from vocabx_hf.corpus.seen import SeenPrompts
 from vocabx_hf.errors import VocabXError
+from vocabx_hf.hints import AnyTrainer, Model
 from vocabx_hf.model.remap import swap_metadata, unwrapped
 from vocabx_hf.options import VocabXConfig
 from vocabx_hf.report import Report
 from vocabx_hf.tokenizer.loading import reading
 from vocabx_hf.training import checks, loading
 from vocabx_hf.training.embeddings import lora
+from vocabx_hf.training.inputs import TrainerInputs
 from vocabx_hf.training.swap import Settings, Swap, keep_vocabulary, make_trainer
 from vocabx_hf.training.trainer import attach
 
@@ -64,21 +67,21 @@ class VocabXCallback(TrainerCallback):
         """The report of the latest trainer that was made with this callback."""
         return self._swap.report if self._swap else None
 
-    def _initialise(self, trainer: Any, init: Callable[..., None], arguments: dict[str, Any]) -> None:
-        """Swap the vocabulary in `SFTTrainer`'s `arguments`, then have `init` build `trainer` from them."""
+    def _initialise(self, trainer: AnyTrainer, init: Callable[..., None], inputs: TrainerInputs) -> None:
+        """Swap the vocabulary in `SFTTrainer`'s `inputs`, then have `init` build `trainer` from them."""
 
-        def make(**swapped: Any) -> Any:
-            self._swapped.add(unwrapped(swapped["model"]))
+        def make(swapped: TrainerInputs) -> AnyTrainer:
+            self._swapped.add(unwrapped(swapped.model))
             self._trainers.add(trainer)
-            init(trainer, **swapped)
+            init(trainer, **swapped.as_keywords())
             return trainer
 
-        _, self._swap = make_trainer(make, arguments, self._settings)
+        _, self._swap = make_trainer(make, inputs, self._settings)
         attach(trainer, self._swap)
 
-    def _initialise_other(self, trainer: Any, init: Callable[..., None], arguments: dict[str, Any]) -> None:
-        """`arguments` are those that reach `Trainer`, by when the data has been tokenized."""
-        model, processor = arguments.get("model"), arguments.get("processing_class")
+    def _initialise_other(self, trainer: AnyTrainer, init: Callable[..., None], inputs: TrainerInputs) -> None:
+        """`inputs` are those that reach `Trainer`, by when the data has been tokenized."""
+        model, processor = inputs.model, inputs.processing_class
         if model is None or not swap_metadata(unwrapped(model).config):
             raise VocabXError(
                 f"Only TRL's SFTTrainer can learn a vocabulary, and {type(trainer).__name__}'s model has none. Train "
@@ -86,15 +89,13 @@ class VocabXCallback(TrainerCallback):
             )
         if self._settings.teacher is not None:
             raise VocabXError(f"teacher= works with SFTTrainer, and not with {type(trainer).__name__}. Leave it out.")
-        if processor is None or arguments.get("args") is None:
+        if processor is None or inputs.args is None:
             raise VocabXError("The callback exports the model with its tokenizer. Pass args= and processing_class=.")
-        tokenizer, name, access = (
-            getattr(processor, "tokenizer", processor),
-            loading.name_of(model),
-            loading.hub_access(arguments),
-        )
+        tokenizer = getattr(processor, "tokenizer", processor)
+        name = loading.name_of(model)
+        access = loading.hub_access(inputs)
         checks.check_same_vocabulary(unwrapped(model).config, tokenizer)
-        checks.check_output(arguments["args"], name)
+        checks.check_output(inputs.args, name)
         with reading(name, **access):
             self._swap = keep_vocabulary(model, tokenizer, self._settings.config)
         self._swap.seen = SeenPrompts.load(name)
@@ -102,10 +103,10 @@ class VocabXCallback(TrainerCallback):
         if model is not unwrapped(model):
             self._swap.request = lora.request_of_wrapped(model)
         self._swapped.add(unwrapped(model))
-        init(trainer, **arguments)
+        init(trainer, **inputs.as_keywords())
         attach(trainer, self._swap)
 
-    def on_init_end(self, args: Any, state: Any, control: Any, model: Any = None, **_: Any) -> None:
+    def on_init_end(self, args: Any, state: Any, control: Any, model: Model = None, **_: Any) -> None:
         if unwrapped(model) not in self._swapped:
             raise VocabXError(
                 "VocabXCallback came too late to swap the vocabulary: the data is tokenized with the old one. Pass "
@@ -116,15 +117,30 @@ class VocabXCallback(TrainerCallback):
     on_train_begin = on_init_end
 
 
+_added: list[VocabXCallback] = []
+
+
+@contextmanager
+def added_to_trainers(callback: VocabXCallback) -> Iterator[None]:
+    """Give the callback to each `SFTTrainer` that is made meanwhile, by a script that has no way to pass one."""
+    _added.append(callback)
+    try:
+        yield
+    finally:
+        _added.pop()
+
+
 def _wrapped(init: Callable[..., None], initialise: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(init)
-    def wrapper(trainer: Any, *positional: Any, **keywords: Any) -> None:
-        arguments = loading.by_name(init, positional, keywords)
-        ours = [callback for callback in arguments.get("callbacks") or () if isinstance(callback, VocabXCallback)]
+    def wrapper(trainer: AnyTrainer, *positional: Any, **keywords: Any) -> None:
+        inputs = TrainerInputs.of_call(init, positional, keywords)
+        if _added and isinstance(trainer, SFTTrainer) and trainer not in _added[-1]._trainers:
+            inputs.callbacks = [*(inputs.callbacks or ()), _added[-1]]
+        ours = [callback for callback in inputs.callbacks or () if isinstance(callback, VocabXCallback)]
         if len(ours) > 1:
             raise VocabXError("The trainer has two VocabXCallbacks, and can have one vocabulary. Remove one.")
         if ours and trainer not in ours[0]._trainers:
-            initialise(ours[0], trainer, init, arguments)
+            initialise(ours[0], trainer, init, inputs)
         else:
             init(trainer, *positional, **keywords)
 

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from vocabx_hf.errors import VocabXError
 from vocabx_hf.folders.guards import check_not_base
+from vocabx_hf.hints import AnyTrainer, FastTokenizer
 from vocabx_hf.model.remap import embedding_parameters, swap_metadata, unwrapped
 from vocabx_hf.publish.card import read_card
 from vocabx_hf.publish.hub import create_repo
 from vocabx_hf.tokenizer.manifest import manifest_of
 from vocabx_hf.training.distributed.processes import run_on_main, say
+from vocabx_hf.training.inputs import TrainerInputs
 
 
 def check_output(args: Any, base: str) -> None:
@@ -29,7 +30,7 @@ def check_output(args: Any, base: str) -> None:
     say(f"{repo_id} gets one commit, when training ends; checkpoints are not pushed.")
 
 
-def check_same_vocabulary(config: Any, tokenizer: Any) -> None:
+def check_same_vocabulary(config: Any, tokenizer: FastTokenizer) -> None:
     if swap_metadata(config).get("fingerprint") != manifest_of(tokenizer).get("fingerprint"):
         raise VocabXError(
             "The model and the tokenizer have different vocabularies: one was adapted without the other. Load both "
@@ -37,7 +38,7 @@ def check_same_vocabulary(config: Any, tokenizer: Any) -> None:
         )
 
 
-def check_other_models(trainer: Any) -> None:
+def check_other_models(trainer: AnyTrainer) -> None:
     """A reference model reads the trained model's ids. TRL loads one by that model's name, which may be its base's."""
     ours = swap_metadata(unwrapped(trainer.model).config)["fingerprint"]
     if (reference := getattr(trainer, "ref_model", None)) is not None:
@@ -49,14 +50,14 @@ def check_other_models(trainer: Any) -> None:
             )
 
 
-def check_sharding(trainer: Any) -> None:
+def check_sharding(trainer: AnyTrainer) -> None:
     if trainer.is_fsdp_enabled and trainer.accelerator.state.fsdp_plugin.fsdp_version != 2:
         raise VocabXError("FSDP1 flattens the weights, so they could not be exported. Set fsdp_version to 2.")
 
 
-def check_optimizer(arguments: Mapping[str, Any]) -> None:
-    model, optimizer = arguments["model"], (arguments.get("optimizers") or [None])[0]
-    with_lora = arguments.get("peft_config") is not None or model is not unwrapped(model)
+def check_optimizer(inputs: TrainerInputs) -> None:
+    model, optimizer = inputs.model, (inputs.others.get("optimizers") or [None])[0]
+    with_lora = inputs.peft_config is not None or model is not unwrapped(model)
     if not with_lora and not all(matrix.requires_grad for matrix in embedding_parameters(model)):
         raise VocabXError(
             "The embedding or the head is frozen, so the new embeddings would never train. Unfreeze both."

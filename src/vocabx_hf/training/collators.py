@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from vocabx_hf.errors import VocabXError
+from vocabx_hf.hints import AnyTrainer, FastTokenizer
 from vocabx_hf.tokenizer.loading import holds_ids
 from vocabx_hf.training import upstream
 
@@ -27,7 +28,7 @@ class Marker:
     """Gives the collator other ids for the text. A collator that holds the text itself needs none."""
 
 
-def find_markers(collator: Any, tokenizer: Any, texts: Sequence[str]) -> list[Marker]:
+def find_markers(collator: Any, tokenizer: FastTokenizer, texts: Sequence[str]) -> list[Marker]:
     """The texts and the ids that a collator holds, if they are named like markers or occur in `texts`."""
     markers = []
     for name, value, store in _variables(collator):
@@ -51,13 +52,13 @@ def find_markers(collator: Any, tokenizer: Any, texts: Sequence[str]) -> list[Ma
     return markers
 
 
-def update_markers(markers: Sequence[Marker], tokenizer: Any) -> None:
+def update_markers(markers: Sequence[Marker], tokenizer: FastTokenizer) -> None:
     for marker in markers:
         if marker.store_ids:
             marker.store_ids(tokenizer.encode(marker.text, add_special_tokens=False))
 
 
-def check_has_labels(trainer: Any) -> None:
+def check_has_labels(trainer: AnyTrainer) -> None:
     """Collate the first examples as training will. Without labels, it would run to its end and learn nothing."""
     collate, n_examples = upstream.collator_of(trainer), 0
     with torch.random.fork_rng(devices=[]):

@@ -21,10 +21,12 @@ from vocabx_hf.corpus.reading.sources import with_encoded_images
 from vocabx_hf.corpus.reading.tally import Tally
 from vocabx_hf.corpus.rendering.render import Renderer
 from vocabx_hf.errors import VocabXError
+from vocabx_hf.hints import AnyTrainer, DataSet
 from vocabx_hf.report import visible
 from vocabx_hf.tokenizer.loading import load_tokenizer, tokenizer_of
 from vocabx_hf.training.distributed.processes import say
 from vocabx_hf.training.examples import is_plain_text
+from vocabx_hf.training.inputs import TrainerInputs
 
 # A stream may have no end, so only its start is checked.
 _N_STREAMED = 1_000
@@ -35,21 +37,21 @@ _FORM_ADVICE = (
 )
 
 
-def check_examples(arguments: Mapping[str, Any]) -> None:
-    """Raise where TRL would misread a data set among an SFTTrainer's `arguments`, and say once what looks odd."""
-    checker = _Checker(_renderer(arguments), arguments["args"])
-    if formatting := arguments.get("formatting_func"):
-        first_text = next(map(formatting, arguments["train_dataset"]), None)
+def check_examples(inputs: TrainerInputs) -> None:
+    """Raise where TRL would misread a data set among an SFTTrainer's `inputs`, and say once what looks odd."""
+    checker = _Checker(_renderer(inputs), inputs.args)
+    if formatting := inputs.formatting_func:
+        first_text = next(map(formatting, inputs.train_dataset), None)
         notices = list(checker.bos_notices(first_text))
     else:
-        notices = [notice for name, data_set in _data_sets(arguments) for notice in checker.check(data_set, name)]
+        notices = [notice for name, data_set in _data_sets(inputs) for notice in checker.check(data_set, name)]
     for notice in dict.fromkeys(notices):
         say(notice)
 
 
-def warn_of_unlabelled(trainer: Any, arguments: Mapping[str, Any]) -> None:
+def warn_of_unlabelled(trainer: AnyTrainer, inputs: TrainerInputs) -> None:
     """TRL drops, without a word, the examples whose answers all lie past `max_length`."""
-    args, given, kept = trainer.args, arguments["train_dataset"], trainer.train_dataset
+    args, given, kept = trainer.args, inputs.train_dataset, trainer.train_dataset
     if isinstance(given, Sized) and not args.packing and len(kept) < len(given):
         say(
             f"{len(given) - len(kept):,} of {len(given):,} examples have no label within max_length={args.max_length}, "
@@ -57,18 +59,18 @@ def warn_of_unlabelled(trainer: Any, arguments: Mapping[str, Any]) -> None:
         )
 
 
-def _data_sets(arguments: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    yield "training", arguments["train_dataset"]
-    evaluation = arguments.get("eval_dataset")
+def _data_sets(inputs: TrainerInputs) -> Iterator[tuple[str, Any]]:
+    yield "training", inputs.train_dataset
+    evaluation = inputs.eval_dataset
     if isinstance(evaluation, Mapping):
         yield from ((f"evaluation ({name})", data_set) for name, data_set in evaluation.items())
     elif evaluation is not None:
         yield "evaluation", evaluation
 
 
-def _renderer(arguments: Mapping[str, Any]) -> Renderer:
+def _renderer(inputs: TrainerInputs) -> Renderer:
     """With the template that the trainer is about to use."""
-    processor, path = arguments["processing_class"], arguments["args"].chat_template_path
+    processor, path = inputs.processing_class, inputs.args.chat_template_path
     tokenizer = copy.copy(tokenizer_of(processor))
     if path and Path(path).is_file():
         tokenizer.chat_template = Path(path).read_text(encoding="utf-8")
@@ -82,7 +84,7 @@ class _Checker:
     renderer: Renderer
     args: Any
 
-    def check(self, data_set: Any, name: str) -> Iterator[str]:
+    def check(self, data_set: DataSet, name: str) -> Iterator[str]:
         """Yields the notices."""
         features = getattr(data_set, "features", None)
         rows = islice(with_encoded_images(data_set), None if isinstance(data_set, Sized) else _N_STREAMED)

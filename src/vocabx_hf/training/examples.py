@@ -12,6 +12,8 @@ from vocabx_hf.corpus.examples.shapes import parse_example
 from vocabx_hf.corpus.reading.sources import rows_of
 from vocabx_hf.corpus.split import MAX_HELD_OUT
 from vocabx_hf.errors import VocabXError
+from vocabx_hf.hints import DataSet
+from vocabx_hf.training.inputs import TrainerInputs
 
 # A stream may have no end, so the vocabulary is learnt from its start.
 MAX_STREAMED_EXAMPLES = 100_000
@@ -19,22 +21,22 @@ MAX_STREAMED_CHARACTERS = 100_000_000
 MAX_SCORED_EXAMPLES = 100
 
 
-def check_untokenized(arguments: Mapping[str, Any]) -> None:
-    if (arguments["args"].dataset_kwargs or {}).get("skip_prepare_dataset"):
+def check_untokenized(inputs: TrainerInputs) -> None:
+    if (inputs.args.dataset_kwargs or {}).get("skip_prepare_dataset"):
         raise VocabXError(
             "With skip_prepare_dataset, TRL does not tokenize, so the model would train on old ids. Remove it from "
             "dataset_kwargs and pass the text."
         )
-    for data_set in (arguments.get("train_dataset"), *_eval_sets(arguments)):
+    for data_set in (inputs.train_dataset, *_eval_sets(inputs)):
         check_has_no_ids(data_set)
 
 
-def _eval_sets(arguments: Mapping[str, Any]) -> list[Any]:
-    evaluation = arguments.get("eval_dataset")
+def _eval_sets(inputs: TrainerInputs) -> list[Any]:
+    evaluation = inputs.eval_dataset
     return list(evaluation.values()) if isinstance(evaluation, Mapping) else [] if evaluation is None else [evaluation]
 
 
-def check_has_no_ids(data_set: Any) -> None:
+def check_has_no_ids(data_set: DataSet) -> None:
     if data_set is not None and {"input_ids", "labels"} & _id_columns(next(iter(data_set), {})):
         raise VocabXError(
             "The data is pre-tokenized: its input_ids or labels are the old vocabulary's. Pass the text, and "
@@ -54,35 +56,35 @@ def is_plain_text(row: Mapping[str, Any], text_field: str) -> bool:
     return text_field in row and not {"prompt", "messages", "conversations"} & row.keys()
 
 
-def training_examples(arguments: Mapping[str, Any]) -> Iterator[Example]:
-    return _examples(arguments["train_dataset"], arguments)
+def training_examples(inputs: TrainerInputs) -> Iterator[Example]:
+    return _examples(inputs.train_dataset, inputs)
 
 
-def sampled_examples(arguments: Mapping[str, Any], n_examples: int) -> list[Example]:
+def sampled_examples(inputs: TrainerInputs, n_examples: int) -> list[Example]:
     """Training examples from all over a data set, which may be sorted; or the first of a stream."""
-    data_set = arguments["train_dataset"]
+    data_set = inputs.train_dataset
     if hasattr(data_set, "select") and len(data_set) > n_examples:
         data_set = data_set.select(random.Random(0).sample(range(len(data_set)), n_examples))
-    return list(islice(_examples(data_set, arguments), n_examples))
+    return list(islice(_examples(data_set, inputs), n_examples))
 
 
-def evaluation_examples(arguments: Mapping[str, Any]) -> list[Example] | None:
+def evaluation_examples(inputs: TrainerInputs) -> list[Example] | None:
     """The examples that the savings are measured on: the first of each evaluation set."""
-    return _first_of_each_set(arguments, MAX_HELD_OUT) or None
+    return _first_of_each_set(inputs, MAX_HELD_OUT) or None
 
 
-def scored_examples(arguments: Mapping[str, Any]) -> list[Example]:
+def scored_examples(inputs: TrainerInputs) -> list[Example]:
     """The evaluation examples that the trained model is scored on: the first of each set."""
-    return _first_of_each_set(arguments, MAX_SCORED_EXAMPLES)
+    return _first_of_each_set(inputs, MAX_SCORED_EXAMPLES)
 
 
-def _first_of_each_set(arguments: Mapping[str, Any], n_in_all: int) -> list[Example]:
-    sets = _eval_sets(arguments)
-    return [example for each in sets for example in islice(_examples(each, arguments), max(n_in_all // len(sets), 1))]
+def _first_of_each_set(inputs: TrainerInputs, n_in_all: int) -> list[Example]:
+    sets = _eval_sets(inputs)
+    return [example for each in sets for example in islice(_examples(each, inputs), max(n_in_all // len(sets), 1))]
 
 
-def _examples(data_set: Any, arguments: Mapping[str, Any]) -> Iterator[Example]:
-    formatting, text_field = arguments.get("formatting_func"), arguments["args"].dataset_text_field
+def _examples(data_set: DataSet, inputs: TrainerInputs) -> Iterator[Example]:
+    formatting, text_field = inputs.formatting_func, inputs.args.dataset_text_field
     n_characters = 0
     for n_examples, row in enumerate(data_set if formatting else rows_of(data_set), 1):
         if formatting:

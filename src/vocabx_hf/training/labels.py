@@ -14,13 +14,14 @@ from vocabx_hf.corpus.examples.example import Chat, Example, PlainText
 from vocabx_hf.corpus.examples.images import encode_with_images
 from vocabx_hf.corpus.rendering.render import Renderer
 from vocabx_hf.errors import VocabXError
+from vocabx_hf.hints import FastTokenizer, Processor
 from vocabx_hf.progress import warn
 from vocabx_hf.tokenizer.loading import tokenizer_of
 
 _NO_LABEL = -100
 
 
-def tokenize_examples(examples: Sequence[Example], tokenizer: Any, max_length: int) -> Dataset:
+def tokenize_examples(examples: Sequence[Example], tokenizer: FastTokenizer, max_length: int) -> Dataset:
     """Tokenized here, since Arrow would fill the keys that a tool call lacks with nulls.
 
     Plain text is cut into windows, so none is lost. Any other example ends with its last answer, and keeps its end.
@@ -49,7 +50,7 @@ def tokenize_examples(examples: Sequence[Example], tokenizer: Any, max_length: i
 class Labeller:
     """Makes a batch of examples for a model, with their images."""
 
-    def __init__(self, processor: Any, max_length: int | None = None) -> None:
+    def __init__(self, processor: Processor, max_length: int | None = None) -> None:
         """Text is cut to its last `max_length` tokens. An example with images is not, since that might cut one."""
         self._processor, self._max_length = processor, max_length
         self._tokenizer = tokenizer_of(processor)
@@ -89,7 +90,7 @@ class Labeller:
         return batch
 
 
-def labelled_ids(example: Example, tokenizer: Any, renderer: Renderer) -> tuple[str, list[int], list[int]]:
+def labelled_ids(example: Example, tokenizer: FastTokenizer, renderer: Renderer) -> tuple[str, list[int], list[int]]:
     """(text, ids, labels). The answers are labelled, with the tokens that end them; or all of a plain text."""
     chat = isinstance(example, Chat)
     if isinstance(example, Chat) and example.has_answer:

@@ -10,7 +10,7 @@ from trl import SFTTrainer
 from vocabx_hf.errors import VocabXError
 from vocabx_hf.options import VocabXConfig
 from vocabx_hf.training.callback import VocabXCallback
-from vocabx_hf.training.loading import by_name
+from vocabx_hf.training.inputs import TrainerInputs
 from vocabx_hf.training.swap import Settings, make_trainer
 from vocabx_hf.training.trainer import attach
 
@@ -29,20 +29,23 @@ class VocabXSFTTrainer(SFTTrainer):
 
     def __init__(self, *positional: Any, vocabx: Options = None, **keywords: Any) -> None:
         init = super().__init__
-        _swap_and_make(
-            lambda **arguments: init(**arguments) or self, by_name(SFTTrainer.__init__, positional, keywords), vocabx
-        )
+
+        def make(**swapped: Any) -> VocabXSFTTrainer:
+            init(**swapped)
+            return self
+
+        _swap_and_make(make, TrainerInputs.of_call(SFTTrainer.__init__, positional, keywords), vocabx)
 
 
-def make_sft_trainer(*positional: Any, vocabx: Options = None, **keywords: Any) -> Any:
+def make_sft_trainer(*positional: Any, vocabx: Options = None, **keywords: Any) -> SFTTrainer:
     """A stock `SFTTrainer`, made after the swap. It takes the arguments of `VocabXSFTTrainer`."""
-    return _swap_and_make(SFTTrainer, by_name(SFTTrainer.__init__, positional, keywords), vocabx)
+    return _swap_and_make(SFTTrainer, TrainerInputs.of_call(SFTTrainer.__init__, positional, keywords), vocabx)
 
 
-def _swap_and_make(make: Callable[..., Any], arguments: dict[str, Any], vocabx: Options) -> Any:
-    if any(isinstance(callback, VocabXCallback) for callback in arguments.get("callbacks") or ()):
+def _swap_and_make(make: Callable[..., Any], inputs: TrainerInputs, vocabx: Options) -> SFTTrainer:
+    if any(isinstance(callback, VocabXCallback) for callback in inputs.callbacks or ()):
         raise VocabXError("This trainer swaps the vocabulary itself. Remove the VocabXCallback, or use SFTTrainer.")
     options: dict[str, Any] = {"config": vocabx} if isinstance(vocabx, VocabXConfig) else dict(vocabx or {})
-    trainer, swap = make_trainer(make, arguments, Settings.of(**options))
+    trainer, swap = make_trainer(lambda swapped: make(**swapped.as_keywords()), inputs, Settings.of(**options))
     attach(trainer, swap)
     return trainer

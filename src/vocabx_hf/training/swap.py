@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Mapping, Sequence, Sized
+from collections.abc import Callable, Sequence, Sized
 from dataclasses import dataclass, field, fields
 from itertools import islice
 from typing import Any
@@ -13,6 +13,7 @@ from vocabx_hf.corpus.rendering.image_tokens import image_tokens_per_example
 from vocabx_hf.corpus.rendering.render import Renderer
 from vocabx_hf.corpus.seen import SeenPrompts
 from vocabx_hf.errors import VocabXError
+from vocabx_hf.hints import AnyTrainer, FastTokenizer, Model, Processor
 from vocabx_hf.model.ids import Translator, apply_edits
 from vocabx_hf.model.merging import check_mergeable
 from vocabx_hf.model.remap import (
@@ -44,6 +45,7 @@ from vocabx_hf.training.examples import (
     scored_examples,
     training_examples,
 )
+from vocabx_hf.training.inputs import TrainerInputs
 from vocabx_hf.vocabulary.drift import measure_drift
 from vocabx_hf.vocabulary.learner import BaseModel, Learner
 from vocabx_hf.vocabulary.trainer import learn_vocabulary
@@ -56,9 +58,9 @@ _MAY_HOLD_IDS = ("compute_metrics", "preprocess_logits_for_metrics", "compute_lo
 class BeforeSwap:
     """What it takes to make the swap again with a checkpoint's vocabulary. It is let go when training starts."""
 
-    tokenizer: Any
+    tokenizer: FastTokenizer
     embeddings: list[Any]
-    arguments: Mapping[str, Any]
+    inputs: TrainerInputs
     markers: list[Marker]
     prepared: Any = None
     """The training data as the trainer tokenized it."""
@@ -68,7 +70,7 @@ class BeforeSwap:
 class Swap:
     """A trainer's vocabulary, and what goes with it."""
 
-    tokenizer: Any
+    tokenizer: FastTokenizer
     report: Report | None
     before: BeforeSwap | None = None
     access: dict[str, Any] = field(default_factory=dict)
@@ -107,62 +109,66 @@ class Settings:
         return cls(config if teacher is None else config.for_a_teacher(), example, teacher, teacher_cache)
 
 
-def make_trainer(make: Callable[..., Any], arguments: dict[str, Any], settings: Settings) -> tuple[Any, Swap]:
-    """Change `arguments`, and the script's own objects in them, and then `make` the trainer from them."""
-    if arguments.get("model") is None or arguments.get("train_dataset") is None:
+def make_trainer(
+    make: Callable[[TrainerInputs], AnyTrainer], inputs: TrainerInputs, settings: Settings
+) -> tuple[Any, Swap]:
+    """Change `inputs`, and the script's own objects in them, and then `make` the trainer from them."""
+    if inputs.model is None or inputs.train_dataset is None:
         raise VocabXError("The vocabulary is learnt as the trainer is made, so pass it model= and train_dataset=.")
-    args = loading.ensure_config(arguments)
-    model_config = loading.config_of(arguments["model"], args)
-    check_untokenized(arguments)
-    checks.check_output(args, loading.name_of(arguments["model"]))
-    access = loading.hub_access(arguments)
+    args = loading.ensure_config(inputs)
+    model_config = loading.config_of(inputs.model, args)
+    check_untokenized(inputs)
+    checks.check_output(args, loading.name_of(inputs.model))
+    access = loading.hub_access(inputs)
 
-    with reading(loading.name_of(arguments["model"]), **access):
-        processor = loading.ensure_processor(arguments)
+    with reading(loading.name_of(inputs.model), **access):
+        processor = loading.ensure_processor(inputs)
     tokenizer = getattr(processor, "tokenizer", processor)
     checks.check_same_vocabulary(model_config, tokenizer)
     # A control trains on as it is, unless it is to be converted.
     adapted = bool(swap_metadata(model_config)) if settings.teacher is None else is_adapted(tokenizer)
-    check_examples(arguments)
-    model = loading.ensure_model(arguments)
+    check_examples(inputs)
+    model = loading.ensure_model(inputs)
     check_mergeable(model)
-    checks.check_optimizer(arguments)
+    checks.check_optimizer(inputs)
     request = lora.request_of_wrapped(model) if model is not unwrapped(model) else lora.EmbeddingRequest()
-    if arguments.get("peft_config") is not None:
-        arguments["peft_config"], request = lora.split_config(arguments["peft_config"], model, tokenizer)
+    if inputs.peft_config is not None:
+        inputs.peft_config, request = lora.split_config(inputs.peft_config, model, tokenizer)
     teacher = None
     if settings.teacher is not None:
         teacher = Teacher(settings.teacher, settings.teacher_cache, model, tokenizer, args.device)
     with reading(loading.name_of(model), **access):
         if adapted:
             swap = keep_vocabulary(model, tokenizer, settings.config)
-            _measure_on_new_data(arguments, swap)
+            _measure_on_new_data(inputs, swap)
         else:
-            swap = _swap(arguments, tokenizer, settings.config, settings.example, request)
+            swap = _swap(inputs, tokenizer, settings.config, settings.example, request)
     swap.access, swap.request, swap.teacher = access, request, teacher
-    data_set = arguments["train_dataset"]
+    data_set = inputs.train_dataset
     n_examples = n_examples_for(len(data_set)) if isinstance(data_set, Sized) else MAX_EXAMPLES
-    swap.calibration = run_on_main(lambda: sampled_examples(arguments, n_examples))
+    swap.calibration = run_on_main(lambda: sampled_examples(inputs, n_examples))
     renderer = Renderer(tokenizer_of(processor))
-    seen = run_on_main(lambda: SeenPrompts.of(training_examples(arguments), renderer))
+    seen = run_on_main(lambda: SeenPrompts.of(training_examples(inputs), renderer))
     swap.seen = seen | SeenPrompts.load(loading.name_of(model))
-    swap.scored = [example for example in scored_examples(arguments) if not swap.seen.has_prompt(example)]
+    swap.scored = [example for example in scored_examples(inputs) if not swap.seen.has_prompt(example)]
 
     template_path, init_keywords = args.chat_template_path, args.model_init_kwargs
     args.model_init_kwargs = None  # The model is loaded already.
     if not adapted:
         args.chat_template_path = None  # The swap applied it.
     try:
-        trainer = make(**arguments)
+        trainer = make(inputs)
     finally:
         args.chat_template_path, args.model_init_kwargs = template_path, init_keywords
-    warn_of_unlabelled(trainer, arguments)
+    warn_of_unlabelled(trainer, inputs)
     if swap.before:
         swap.before.prepared = trainer.train_dataset
     return trainer, swap
 
 
-def install_vocabulary(model: Any, processor: Any, base: Any, new: Any, collator: Any = None) -> None:
+def install_vocabulary(
+    model: Model, processor: Processor, base: FastTokenizer, new: FastTokenizer, collator: Any = None
+) -> None:
     """The swap itself, on every route: the model, which has `base`'s vocabulary, and all that holds ids get `new`'s.
 
     `processor` is the tokenizer or the processor that goes with the model. It is changed in place.
@@ -179,7 +185,7 @@ def install_vocabulary(model: Any, processor: Any, base: Any, new: Any, collator
         replace_in_place(collators_own, new)
 
 
-def keep_vocabulary(model: Any, tokenizer: Any, config: VocabXConfig) -> Swap:
+def keep_vocabulary(model: Model, tokenizer: FastTokenizer, config: VocabXConfig) -> Swap:
     """Go on with the vocabulary that an adapted model has."""
     name = loading.name_of(model)
     if config.method == CONTROL and is_adapted(tokenizer):
@@ -197,15 +203,15 @@ def keep_vocabulary(model: Any, tokenizer: Any, config: VocabXConfig) -> Swap:
     return Swap(tokenizer, report)
 
 
-def _measure_on_new_data(arguments: Mapping[str, Any], swap: Swap) -> None:
-    report, examples = swap.report, arguments["train_dataset"]
+def _measure_on_new_data(inputs: TrainerInputs, swap: Swap) -> None:
+    report, examples = swap.report, inputs.train_dataset
     if report is None or report.options["method"] == CONTROL:
         return
-    if new_ids(arguments["model"]) and isinstance(examples, Sized) and len(examples) == report.data["rows"]:
+    if new_ids(inputs.model) and isinstance(examples, Sized) and len(examples) == report.data["rows"]:
         return  # The first training of a swapped folder, on the data that it was swapped for.
 
     def measure() -> tuple[Report, list[str]]:
-        return report, measure_drift(report, swap.tokenizer, training_examples(arguments))
+        return report, measure_drift(report, swap.tokenizer, training_examples(inputs))
 
     swap.report, quoting = run_on_main(measure)
     swap.tokenizer.vocabx_report = swap.report
@@ -215,25 +221,29 @@ def _measure_on_new_data(arguments: Mapping[str, Any], swap: Swap) -> None:
 
 
 def _swap(
-    arguments: dict[str, Any], tokenizer: Any, config: VocabXConfig, example: str | None, request: lora.EmbeddingRequest
+    inputs: TrainerInputs,
+    tokenizer: FastTokenizer,
+    config: VocabXConfig,
+    example: str | None,
+    request: lora.EmbeddingRequest,
 ) -> Swap:
-    args, model, collator = arguments["args"], arguments["model"], arguments.get("data_collator")
-    added = loading.apply_chat_template_path(arguments)
+    args, model, collator = inputs.args, inputs.model, inputs.data_collator
+    added = loading.apply_chat_template_path(inputs)
     request.tokens = {path: [*request.tokens.get(path, ()), *added] for path in lora.embedding_modules(model)}
     loading.unpartition_embeddings(model)
     check_remappable(unwrapped(model), tokenizer.backend_tokenizer)
     markers = []
     if collator is not None:
         documents = map(
-            Renderer(tokenizer_of(arguments["processing_class"])).render,
-            islice(training_examples(arguments), _EXAMPLES_WITH_MARKERS),
+            Renderer(tokenizer_of(inputs.processing_class)).render,
+            islice(training_examples(inputs), _EXAMPLES_WITH_MARKERS),
         )
         markers = find_markers(collator, tokenizer, [document.text for document in documents])
-    new = run_on_main(lambda: _learn(arguments, tokenizer, config, example, markers, request))
+    new = run_on_main(lambda: _learn(inputs, tokenizer, config, example, markers, request))
 
     embeddings = [matrix.data.cpu() for matrix in embedding_parameters(model)]
-    before = BeforeSwap(copy.copy(tokenizer), embeddings, arguments, markers)
-    install_vocabulary(model, arguments["processing_class"], tokenizer, new.tokenizer, collator)
+    before = BeforeSwap(copy.copy(tokenizer), embeddings, inputs, markers)
+    install_vocabulary(model, inputs.processing_class, tokenizer, new.tokenizer, collator)
     # With cpu_ram_efficient_loading, only the first process has real weights to take digests of.
     ours = unwrapped(model).config
     setattr(ours, MANIFEST_KEY, run_on_main(lambda: swap_metadata(ours)))
@@ -244,29 +254,29 @@ def _swap(
     if args.packing:
         say("with packing, fewer tokens make fewer steps in an epoch. Check warmup_steps, max_steps and save_steps.")
     for name in _MAY_HOLD_IDS:
-        if arguments.get(name) is not None:
+        if inputs.others.get(name) is not None:
             say(f"token ids have changed. If {name} holds any that were taken from the tokenizer, take them again now.")
     return Swap(tokenizer, new.report, before)
 
 
 def _learn(
-    arguments: dict[str, Any],
-    tokenizer: Any,
+    inputs: TrainerInputs,
+    tokenizer: FastTokenizer,
     config: VocabXConfig,
     example: str | None,
     markers: list[Marker],
     request: lora.EmbeddingRequest,
 ) -> Vocabulary:
-    args, model = arguments["args"], unwrapped(arguments["model"])
+    args, model = inputs.args, unwrapped(inputs.model)
     named = [
         tokenizer.convert_tokens_to_ids(token) for token in (args.eos_token, getattr(args, "pad_token", None)) if token
     ]
     named += [tokenizer.convert_tokens_to_ids(token) for tokens in request.tokens.values() for token in tokens]
     model_config = {**model.config.to_dict(), "generation": model.generation_config.to_dict(), "named_token_id": named}
-    template = getattr(arguments["processing_class"], "chat_template", None)
+    template = getattr(inputs.processing_class, "chat_template", None)
     template = None if template == tokenizer.chat_template else template
     learner = Learner(BaseModel.load(tokenizer, template, model_config), config)
     texts = sorted({marker.text for marker in markers})
-    n_image_tokens = image_tokens_per_example(arguments["processing_class"], training_examples(arguments))
-    examples = training_examples(arguments), evaluation_examples(arguments)
+    n_image_tokens = image_tokens_per_example(inputs.processing_class, training_examples(inputs))
+    examples = training_examples(inputs), evaluation_examples(inputs)
     return learn_vocabulary(learner, *examples, example, markers=texts, n_image_tokens=n_image_tokens)

@@ -19,6 +19,7 @@ from vocabx_hf.corpus.examples.example import Example
 from vocabx_hf.errors import VocabXError, first_line
 from vocabx_hf.folders import PAGE_FILE
 from vocabx_hf.folders.guards import claimed
+from vocabx_hf.hints import AnyTrainer, FastTokenizer, Model
 from vocabx_hf.measure.quality import examples_within, measure_quality
 from vocabx_hf.model.hardware import is_sharded, keep_packed_layout
 from vocabx_hf.model.head import evaluating
@@ -56,7 +57,7 @@ class Run:
     resplitter: BatchResplitter | None = None
 
 
-def attach(trainer: Any, swap: Swap, *, announces: bool = True, dtype: torch.dtype | None = None) -> None:
+def attach(trainer: AnyTrainer, swap: Swap, *, announces: bool = True, dtype: torch.dtype | None = None) -> None:
     """Look after a trainer whose model has this vocabulary. `dtype` is that of the exports."""
     check_mergeable(trainer.model)
     checks.check_sharding(trainer)
@@ -108,7 +109,7 @@ class VocabXMixin(_Stock):  # type: ignore[misc, valid-type]
         return samples
 
     def compute_loss(
-        self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
+        self, model: Model, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Any:
         """Evaluation keeps the stock loss."""
         if self.vocabx.loss and self.model.training and not return_outputs:
@@ -148,7 +149,7 @@ class VocabXMixin(_Stock):  # type: ignore[misc, valid-type]
         return run_on_main(lambda: outputs.push(commit_message, token, revision, private))
 
 
-def _prepare(trainer: Any, run: Run, resume_from: str | bool | None) -> None:
+def _prepare(trainer: AnyTrainer, run: Run, resume_from: str | bool | None) -> None:
     swap = run.swap
     found = get_last_checkpoint(run.outputs.folder) if resume_from is True else resume_from
     checkpoint = Path(found) if isinstance(found, (str, Path)) else None
@@ -174,7 +175,7 @@ def _prepare(trainer: Any, run: Run, resume_from: str | bool | None) -> None:
         run_and_gather(run.loss.compute_ahead)
 
 
-def _finish(trainer: Any, run: Run, start: float) -> None:
+def _finish(trainer: AnyTrainer, run: Run, start: float) -> None:
     try:
         _calibrate(trainer, run.swap)
     finally:  # Hours of training are saved, whatever else fails.
@@ -191,19 +192,19 @@ def _finish(trainer: Any, run: Run, start: float) -> None:
         say(f"the model is in {run.outputs.folder}{page}.")
 
 
-def _can_resplit(tokenizer: Any) -> bool:
+def _can_resplit(tokenizer: FastTokenizer) -> bool:
     """Earlier releases did not record the base's word pattern, and some baselines' encoders are not BPE."""
     return WORD_PATTERN_KEY in manifest_of(tokenizer) and type(tokenizer.backend_tokenizer.model).__name__ == "BPE"
 
 
-def _calibrate(trainer: Any, swap: Swap, undo: bool = False) -> None:
+def _calibrate(trainer: AnyTrainer, swap: Swap, undo: bool = False) -> None:
     """Each process does the same, so that none is left with other weights."""
     if swap.calibration and is_adapted(swap.tokenizer) and head_trains(trainer.model):
         with trainer.accelerator.autocast():
             calibrate(trainer.model, trainer.processing_class, swap.calibration, undo=undo)
 
 
-def _score(trainer: Any, run: Run, examples: Sequence[Example]) -> None:
+def _score(trainer: AnyTrainer, run: Run, examples: Sequence[Example]) -> None:
     """Put the trained model's quality in the report. The model is saved by now, and no fault here is fatal."""
     report = run.swap.report
     try:

@@ -16,6 +16,7 @@ from tokenizers import Tokenizer
 from vocabx_hf.corpus.rendering.document import Document
 from vocabx_hf.corpus.rendering.render import Renderer
 from vocabx_hf.errors import VocabXError
+from vocabx_hf.hints import FastTokenizer
 from vocabx_hf.prices import ROLES, Prices, cost
 from vocabx_hf.protection.detect.scanning import AnswerScanner
 from vocabx_hf.report import Report, saving, sections, visible
@@ -31,7 +32,7 @@ _START = "In the new data, "
 _EARLIER = " of the data that the vocabulary was learnt from"
 
 
-def measure_drift(report: Report, tokenizer: Any, examples: Iterable[Any]) -> list[str]:
+def measure_drift(report: Report, tokenizer: FastTokenizer, examples: Iterable[Any]) -> list[str]:
     """Put the first examples' saving in `report`. Returns warnings that quote the data, which the report does not."""
     documents = list(map(Renderer(tokenizer).render, islice(examples, MAX_EXAMPLES)))
     if not documents:
@@ -120,7 +121,9 @@ def _count(tokenizer: Tokenizer, documents: Sequence[Document]) -> Counter[str]:
     return counts
 
 
-def _without_tokens(report: Report, tokenizer: Any, documents: Sequence[Document]) -> tuple[list[str], list[str]]:
+def _without_tokens(
+    report: Report, tokenizer: FastTokenizer, documents: Sequence[Document]
+) -> tuple[list[str], list[str]]:
     """The decisions' values and the frequent keys that the vocabulary's own data did not have, most used first."""
     known = {found["key"]: found for found in report.protected["keys"]}
     added = regex.compile(patterns.trie(tokenizer.get_added_vocab()))

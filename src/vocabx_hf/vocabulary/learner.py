@@ -17,6 +17,7 @@ from tokenizers import Tokenizer
 from vocabx_hf.corpus.rendering.template import Header
 from vocabx_hf.corpus.store import DocumentStore
 from vocabx_hf.errors import VocabXError
+from vocabx_hf.hints import FastTokenizer
 from vocabx_hf.options import DEFAULT_VOCAB_SIZE, VocabXConfig
 from vocabx_hf.prices import ModelShape, row_share
 from vocabx_hf.protection.boundaries import ForcedBoundaries, plan_boundaries
@@ -42,7 +43,7 @@ from vocabx_hf.vocabulary.methods.vocabx.policy import rules_of
 class BaseModel:
     """What is known of the model before any example is read."""
 
-    tokenizer: Any
+    tokenizer: FastTokenizer
     bpe: BaseBpe
     merge_tree: MergeTree
     shape: ModelShape | None

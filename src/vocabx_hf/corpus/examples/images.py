@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from vocabx_hf.corpus.examples.messages import Message
 from vocabx_hf.errors import VocabXError, first_line
+from vocabx_hf.hints import Processor
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -58,7 +59,7 @@ class Picture:
 
 
 def encode_with_images(
-    processor: Any, texts: Sequence[str], pictures: Sequence[Sequence[Picture]], padding_side: str = "left"
+    processor: Processor, texts: Sequence[str], pictures: Sequence[Sequence[Picture]], padding_side: str = "left"
 ) -> dict[str, Any]:
     """A model's inputs for chats that have been through its template."""
     if not hasattr(processor, "image_processor"):

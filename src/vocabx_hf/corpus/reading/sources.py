@@ -18,6 +18,7 @@ from vocabx_hf.corpus.reading.listing import data_files, files_in
 from vocabx_hf.corpus.reading.tally import Tally
 from vocabx_hf.corpus.rendering.render import Renderer
 from vocabx_hf.errors import VocabXError, first_line
+from vocabx_hf.hints import DataSet
 from vocabx_hf.progress import warn
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
@@ -185,7 +186,7 @@ class Source:
         return {ours: given[theirs] for ours, theirs in named.items()} | companions, list(rest)
 
 
-def rows_of(data_set: Any) -> Iterator[Any]:
+def rows_of(data_set: DataSet) -> Iterator[Any]:
     """The rows of a `datasets` data set, without the nulls that Arrow fills in."""
     features = getattr(data_set, "features", None)
     if not features:
@@ -194,7 +195,7 @@ def rows_of(data_set: Any) -> Iterator[Any]:
     return (from_arrow(row, schema) for row in with_encoded_images(data_set))
 
 
-def with_encoded_images(data_set: Any) -> Any:
+def with_encoded_images(data_set: DataSet) -> Any:
     """A view of a data set that does not decode its images at each reading."""
     from datasets import Image, List
 

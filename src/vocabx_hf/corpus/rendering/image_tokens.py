@@ -4,17 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from itertools import islice
-from typing import Any
 
 from vocabx_hf.corpus.examples.example import Example
 from vocabx_hf.corpus.rendering.render import Renderer
+from vocabx_hf.hints import Processor
 from vocabx_hf.tokenizer.loading import tokenizer_of
 
 # Each image is decoded and resized to be counted, and most of one data set's are alike in size.
 N_COUNTED = 16
 
 
-def image_tokens_per_example(processor: Any, examples: Iterable[Example]) -> float:
+def image_tokens_per_example(processor: Processor, examples: Iterable[Example]) -> float:
     """Beyond the placeholders that the chat template writes."""
     if not hasattr(processor, "image_processor"):
         return 0

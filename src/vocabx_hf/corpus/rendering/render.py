@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from functools import cached_property
 from os.path import commonprefix
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from vocabx_hf.corpus.examples.example import Chat, Example, Pair
 from vocabx_hf.corpus.examples.images import Picture
@@ -15,6 +15,7 @@ from vocabx_hf.corpus.rendering.document import Document
 from vocabx_hf.corpus.rendering.template import ChatTemplate
 from vocabx_hf.corpus.rendering.turns import RenderedChat
 from vocabx_hf.errors import VocabXError
+from vocabx_hf.hints import FastTokenizer
 from vocabx_hf.tokenizer.patterns import trie
 
 _LONE_SURROGATE = re.compile("[\ud800-\udfff]")
@@ -31,7 +32,7 @@ class Question(NamedTuple):
 
 
 class Renderer(ChatTemplate):
-    def __init__(self, tokenizer: Any, *, today: bool = False) -> None:
+    def __init__(self, tokenizer: FastTokenizer, *, today: bool = False) -> None:
         super().__init__(tokenizer, today=today)
         self._keys: set[str] = set()
         self._drops_reasoning = False

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from vocabx_hf.corpus.examples.messages import Message, calls_of
 from vocabx_hf.errors import VocabXError, first_line
+from vocabx_hf.hints import FastTokenizer
 from vocabx_hf.tokenizer.patterns import trie
 
 _FIXED_DAY = datetime(2024, 10, 26, 10, 30)
@@ -43,7 +44,7 @@ class Header(NamedTuple):
 class ChatTemplate:
     """A template that prints the date gets a fixed one unless `today` is set, so that what is learnt is repeatable."""
 
-    def __init__(self, tokenizer: Any, *, today: bool = False) -> None:
+    def __init__(self, tokenizer: FastTokenizer, *, today: bool = False) -> None:
         self._tokenizer, self._today = tokenizer, today
         self._added = [token for token in tokenizer.get_added_vocab() if token.strip()]
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import sys
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
 from vocabx_hf.errors import MissingExtraError, VocabXError
 from vocabx_hf.exporters import ExportRequest
@@ -14,6 +13,7 @@ from vocabx_hf.exporters.gguf.prompts import Prompt, made_up_prompts, read_promp
 from vocabx_hf.exporters.gguf.splitting import Splitting, choose_splitting
 from vocabx_hf.folders import has_weights
 from vocabx_hf.folders.writing import atomic_write
+from vocabx_hf.hints import FastTokenizer
 from vocabx_hf.progress import warn
 from vocabx_hf.publish.verify import assert_valid
 from vocabx_hf.tokenizer.loading import load_tokenizer, repo_config
@@ -74,7 +74,9 @@ def _check_paths(request: ExportRequest) -> None:
         raise VocabXError(f"{beside} is not as vocabx wrote it. Export to another folder, or pass --overwrite.")
 
 
-def _splitting(tokenizer: Any, prompts: list[Prompt], request: ExportRequest, reads_any_split: bool) -> Splitting:
+def _splitting(
+    tokenizer: FastTokenizer, prompts: list[Prompt], request: ExportRequest, reads_any_split: bool
+) -> Splitting:
     """The folder's own ids if llama.cpp can be made to give them, or else a split that the model was trained on."""
     has_data, runtime = bool(request.data), manifest_of(tokenizer).get("runtime")
     splitting = choose_splitting(tokenizer, prompts, has_data)

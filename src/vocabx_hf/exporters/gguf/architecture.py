@@ -9,6 +9,7 @@ import gguf
 import torch
 
 from vocabx_hf.errors import VocabXError
+from vocabx_hf.hints import Model
 
 _ARCHITECTURES = {"llama": "llama", "qwen2": "qwen2", "qwen3": "qwen3", "gemma3_text": "gemma3", "gemma3": "gemma3"}
 _N_LAYERS_OF_GEMMA_27B = 62
@@ -53,7 +54,7 @@ def add_settings(writer: Any, architecture: str, config: Any) -> None:
             writer.add_final_logit_softcapping(config.final_logit_softcapping)
 
 
-def tensors(architecture: str, model: Any) -> Iterator[tuple[str, torch.Tensor]]:
+def tensors(architecture: str, model: Model) -> Iterator[tuple[str, torch.Tensor]]:
     """The text model's weights by their GGUF names, unchanged. A tied head is left out."""
     config, decoder = model.config.get_text_config(), model.get_decoder()
     number = next(number for number, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)

@@ -8,6 +8,7 @@ from typing import Any
 
 from vocabx_hf.corpus.rendering.render import Renderer
 from vocabx_hf.errors import VocabXError
+from vocabx_hf.hints import FastTokenizer
 from vocabx_hf.progress import warn
 
 NAME = "Modelfile"
@@ -16,7 +17,7 @@ _OLDEST_OLLAMA = {"qwen3": "0.30.0", "gemma3": "0.30.0"}
 _MARK = "VocabXMessage"
 
 
-def render(file_name: str, architecture: str, tokenizer: Any, generation_config: Any, adds_bos: bool) -> str:
+def render(file_name: str, architecture: str, tokenizer: FastTokenizer, generation_config: Any, adds_bos: bool) -> str:
     lines = [f"FROM ./{file_name}"]
     if architecture in _OLDEST_OLLAMA:
         lines.append(f"REQUIRES {_OLDEST_OLLAMA[architecture]}")

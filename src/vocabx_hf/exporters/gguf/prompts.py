@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
 
 from vocabx_hf.corpus.reading.sources import Source
 from vocabx_hf.corpus.rendering.render import Renderer
 from vocabx_hf.errors import VocabXError
+from vocabx_hf.hints import FastTokenizer
 from vocabx_hf.progress import warn
 from vocabx_hf.tokenizer.checks import sample_texts
 
@@ -21,7 +21,7 @@ class Prompt:
     """Whether the text has been through the chat template, and so gets no more special tokens."""
 
 
-def read_prompts(data: str, tokenizer: Any) -> list[Prompt]:
+def read_prompts(data: str, tokenizer: FastTokenizer) -> list[Prompt]:
     """What comes before each example's last answer. Plain text counts whole."""
     renderer, n_characters = Renderer(tokenizer), 0
     prompts: list[Prompt] = []
@@ -37,7 +37,7 @@ def read_prompts(data: str, tokenizer: Any) -> list[Prompt]:
     return prompts
 
 
-def made_up_prompts(tokenizer: Any) -> list[Prompt]:
+def made_up_prompts(tokenizer: FastTokenizer) -> list[Prompt]:
     """Awkward texts and the tokenizer's own tokens, each as a user's message."""
     texts = sample_texts(tokenizer)
     if not tokenizer.chat_template:

@@ -9,6 +9,7 @@ from typing import Any
 
 from vocabx_hf.errors import VocabXError
 from vocabx_hf.exporters.gguf.prompts import Prompt
+from vocabx_hf.hints import FastTokenizer
 from vocabx_hf.report import visible
 from vocabx_hf.tokenizer.checks import spans_of
 from vocabx_hf.tokenizer.llama_cpp import WORD_SPLITTERS, LlamaCppTokenizer, WordSplitter, find_literals, longest_first
@@ -34,7 +35,7 @@ class Splitting:
 
 
 def choose_splitting(
-    tokenizer: Any, prompts: Sequence[Prompt], representative: bool, stripped: bool = False
+    tokenizer: FastTokenizer, prompts: Sequence[Prompt], representative: bool, stripped: bool = False
 ) -> Splitting:
     """`representative` says that the prompts are like those to be served, so that the choice may follow them.
 
@@ -65,7 +66,7 @@ def choose_splitting(
     return Splitting(vocabulary, splitter, literals, adds_bos, len(prompts), len(different), example)
 
 
-def _choose_literals(tokenizer: Any, vocabulary: LlamaCppTokenizer, texts: Sequence[str]) -> dict[str, int]:
+def _choose_literals(tokenizer: FastTokenizer, vocabulary: LlamaCppTokenizer, texts: Sequence[str]) -> dict[str, int]:
     """A literal matches anywhere, even inside a word. One that does so wrongly more often than rightly is left out.
 
     Of those that the texts never show, the macros stay, but not the decisions, which only a key brings about.
@@ -112,7 +113,7 @@ def _choose_splitter(
     return best
 
 
-def _describe(tokenizer: Any, ours: list[int], theirs: list[int]) -> str:
+def _describe(tokenizer: FastTokenizer, ours: list[int], theirs: list[int]) -> str:
     at = next((i for i, (a, b) in enumerate(zip(ours, theirs, strict=False)) if a != b), min(len(ours), len(theirs)))
     wanted, got = (" ".join(visible(tokenizer.decode([i])[:40]) for i in ids[at : at + 3]) for ids in (ours, theirs))
     return f"{wanted or 'the end'} becomes {got or 'nothing'}"

@@ -14,6 +14,7 @@ from vocabx_hf.corpus.rendering.render import Renderer
 from vocabx_hf.errors import VocabXError
 from vocabx_hf.exporters.gguf.architecture import add_settings, converted, tensors
 from vocabx_hf.exporters.gguf.splitting import Splitting
+from vocabx_hf.hints import FastTokenizer, Model
 from vocabx_hf.progress import track, warn
 from vocabx_hf.tokenizer.byte_level import FALLBACK_BYTE
 from vocabx_hf.tokenizer.manifest import manifest_of
@@ -21,7 +22,9 @@ from vocabx_hf.tokenizer.manifest import manifest_of
 _Type = gguf.GGMLQuantizationType
 
 
-def write_gguf(path: Path, architecture: str, model: Any, tokenizer: Any, splitting: Splitting, dtype: str) -> None:
+def write_gguf(
+    path: Path, architecture: str, model: Model, tokenizer: FastTokenizer, splitting: Splitting, dtype: str
+) -> None:
     config = model.config.get_text_config()
     with closing(gguf.GGUFWriter(path, architecture)) as writer:
         writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{dtype.upper()}"])
@@ -55,7 +58,7 @@ def _type_of(shape: Any, dtype: str) -> Any:
     return _Type.Q8_0 if dtype == "q8_0" and shape[-1] % gguf.GGML_QUANT_SIZES[_Type.Q8_0][0] == 0 else _Type.F16
 
 
-def _add_vocabulary(writer: Any, tokenizer: Any, splitting: Splitting, vocab_size: int) -> None:
+def _add_vocabulary(writer: Any, tokenizer: FastTokenizer, splitting: Splitting, vocab_size: int) -> None:
     vocabulary, kinds = splitting.vocabulary, gguf.TokenType
     tokens = {i: (f"[PAD{i}]", kinds.UNUSED) for i in range(vocab_size)}  # A base may have spare embeddings.
     for token, i in vocabulary.vocab.items():
@@ -76,7 +79,7 @@ def _add_vocabulary(writer: Any, tokenizer: Any, splitting: Splitting, vocab_siz
     writer.add_token_merges([" ".join(pair) for pair in vocabulary.spec["model"]["merges"]] or ["[NO] [MERGES]"])
 
 
-def _add_special_tokens(writer: Any, tokenizer: Any, splitting: Splitting, generation_config: Any) -> None:
+def _add_special_tokens(writer: Any, tokenizer: FastTokenizer, splitting: Splitting, generation_config: Any) -> None:
     configured = generation_config.eos_token_id
     stops = [tokenizer.eos_token_id]
     if tokenizer.chat_template:

@@ -17,6 +17,7 @@ from transformers import set_seed
 from vocabx_hf.corpus.examples.example import Example
 from vocabx_hf.corpus.rendering.render import Question, Renderer
 from vocabx_hf.errors import VocabXError
+from vocabx_hf.hints import FastTokenizer
 from vocabx_hf.measure.backends import Engine, Request, Workload
 from vocabx_hf.measure.backends.worker import Worker
 from vocabx_hf.measure.generation import complete
@@ -36,7 +37,14 @@ class Answerer:
     """`identity` names the teacher's weights. `file` gets a line for each answer."""
 
     def __init__(
-        self, name: str, identity: str, tokenizer: Any, file: Path, max_new_tokens: int, seed: int, backend: str | None
+        self,
+        name: str,
+        identity: str,
+        tokenizer: FastTokenizer,
+        file: Path,
+        max_new_tokens: int,
+        seed: int,
+        backend: str | None,
     ) -> None:
         self._backend = backend or ("vllm" if find_spec("vllm") else "transformers")
         self._name, self._identity, self._tokenizer, self._file = name, identity, tokenizer, file

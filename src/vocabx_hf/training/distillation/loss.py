@@ -13,6 +13,7 @@ import torch
 from torch.nn.functional import pad
 
 from vocabx_hf.errors import VocabXError
+from vocabx_hf.hints import AnyTrainer, FastTokenizer, Model
 from vocabx_hf.model.head import map_logits
 from vocabx_hf.progress import track
 from vocabx_hf.training.distillation.alignment import Aligned, Aligner
@@ -33,7 +34,7 @@ class _Targets(NamedTuple):
 
 
 class DistillationLoss:
-    def __init__(self, trainer: Any, teacher: Teacher, tokenizer: Any) -> None:
+    def __init__(self, trainer: AnyTrainer, teacher: Teacher, tokenizer: FastTokenizer) -> None:
         args = trainer.args
         if trainer.compute_loss_func or args.label_smoothing_factor or "nll" not in getattr(args, "loss_type", "nll"):
             raise VocabXError(
@@ -55,7 +56,7 @@ class DistillationLoss:
                     self._teacher.targets([text for *_, text in self._texts(trainer.data_collator(batch))])
             self._teacher.release()
 
-    def __call__(self, model: Any, inputs: Mapping[str, Any], n_items: Any) -> torch.Tensor:
+    def __call__(self, model: Model, inputs: Mapping[str, Any], n_items: Any) -> torch.Tensor:
         """`model` is the trainer's wrapped one. `n_items` counts the labels of a whole step, in all processes."""
         trainer, self.was_used = self._trainer, True
         labels = pad(inputs["labels"][:, 1:], (0, 1), value=-100)

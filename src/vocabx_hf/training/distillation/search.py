@@ -20,6 +20,7 @@ from vocabx_hf.errors import VocabXError
 from vocabx_hf.folders import ANSWERS_FILE, has_adapter, has_weights, work_folder
 from vocabx_hf.folders.guards import check_not_base, set_beside
 from vocabx_hf.folders.writing import atomic_write, replacing
+from vocabx_hf.hints import FastTokenizer
 from vocabx_hf.measure.evaluation import Judging, answers_of, compare
 from vocabx_hf.measure.generation import Cap
 from vocabx_hf.measure.held_out import HeldOut, split_by_prompt
@@ -77,7 +78,12 @@ def whole_teacher(name: str, output: Path) -> str:
 
 class Search:
     def __init__(
-        self, teacher: str, tokenizer: Any, learn: Callable[[VocabXConfig, Any], Vocabulary], plan: Plan, output: Path
+        self,
+        teacher: str,
+        tokenizer: FastTokenizer,
+        learn: Callable[[VocabXConfig, Any], Vocabulary],
+        plan: Plan,
+        output: Path,
     ) -> None:
         self._teacher, self._tokenizer, self._learn, self._plan = teacher, tokenizer, learn, plan
         self._output, self._work = output, work_folder(output)

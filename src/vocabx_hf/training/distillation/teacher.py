@@ -17,6 +17,7 @@ from safetensors.torch import load_file, save_file
 from torch.nn.utils.rnn import pad_sequence
 
 from vocabx_hf.errors import VocabXError
+from vocabx_hf.hints import FastTokenizer, Model
 from vocabx_hf.model.hardware import attention_for_any_shape, has_shards
 from vocabx_hf.model.head import map_logits
 from vocabx_hf.model.loading import load_for_answering
@@ -33,7 +34,7 @@ Targets = dict[str, torch.Tensor]
 
 
 class Teacher:
-    def __init__(self, source: Any, cache: Any, student: Any, tokenizer: Any, device: Any) -> None:
+    def __init__(self, source: Any, cache: Any, student: Any, tokenizer: FastTokenizer, device: torch.device) -> None:
         """`student` and `tokenizer` are as they are before any swap. `cache` is a folder for the outputs, or None."""
         self._name = os.fspath(source) if isinstance(source, (str, os.PathLike)) else None
         if not (self._name or isinstance(source, torch.nn.Module)):
@@ -126,6 +127,6 @@ class Teacher:
         return [{"ids": a.clone(), "probabilities": b.half()} for a, b in zip(*parts, strict=True)]
 
 
-def _can_move(model: Any) -> bool:
+def _can_move(model: Model) -> bool:
     """Accelerate's hooks on a model that it has split would stay on the old devices."""
     return not getattr(model, "is_quantized", False) and len(set(getattr(model, "hf_device_map", {}).values())) <= 1

@@ -6,9 +6,11 @@ from typing import Any
 
 from transformers import TrainerCallback
 
+from vocabx_hf.hints import Model
+
 
 class GatherHead(TrainerCallback):
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Model) -> None:
         self._model = model
         self._hooks: list[Any] = []
 

@@ -25,6 +25,7 @@ from vocabx_hf.corpus.examples.example import Example
 from vocabx_hf.corpus.examples.shapes import parse_example
 from vocabx_hf.corpus.reading.sources import rows_of
 from vocabx_hf.errors import VocabXError
+from vocabx_hf.hints import Model, Processor
 from vocabx_hf.model.hardware import has_shards
 from vocabx_hf.model.head import evaluating, run_head
 from vocabx_hf.model.remap import swap_metadata, unwrapped
@@ -53,7 +54,6 @@ _N_ITERATIONS = 100
 _NO_CHANGE = 0.05
 # Keeps the direction short, since in a tied model it changes the input embeddings too.
 _RIDGE = 1e-3
-ALL_ROWS = False
 _STAMP_KEY = "calibrated"
 
 
@@ -68,7 +68,7 @@ class _Sample(NamedTuple):
     """Added to a row of the head, it raises that token's logit by about 1 everywhere."""
 
 
-def calibrate_head(model: Any, tokenizer: Any, examples: Iterable[Any]) -> None:
+def calibrate_head(model: Model, tokenizer: Processor, examples: Iterable[Any]) -> None:
     """Calibrate a trained model with an adapted vocabulary, in place, so that greedy decoding picks the best words.
 
     Only rows of the head change, so every stock runtime gains. The callback does this by itself.
@@ -94,7 +94,7 @@ def n_examples_for(n_trained_on: int) -> int:
     return min(max(round(_SHARE_OF_EXAMPLES * n_trained_on), _MIN_EXAMPLES), n_trained_on, MAX_EXAMPLES)
 
 
-def calibrate(model: Any, processor: Any, examples: Sequence[Example], *, undo: bool = False) -> None:
+def calibrate(model: Model, processor: Processor, examples: Sequence[Example], *, undo: bool = False) -> None:
     """With `undo`, stop after fitting the labels, as training wants the head. Sharded, every process calls this."""
     metadata, stamp = swap_metadata(unwrapped(model).config), _stamp(model, examples)
     if stamp and metadata.get(_STAMP_KEY) == stamp and not undo:
@@ -108,8 +108,6 @@ def calibrate(model: Any, processor: Any, examples: Sequence[Example], *, undo: 
     sightings = torch.bincount(sample.labels, minlength=n_rows).double()
     fitted = torch.zeros(n_rows, dtype=torch.bool)
     fitted[list(pieces)] = True
-    if ALL_ROWS:
-        fitted[[each[0] for each in pieces.values()]] = True
     fitted &= sightings >= _MIN_SIGHTINGS
 
     bias = _fit(sample, sightings, sightings.sqrt(), fitted)  # A count is uncertain by its root.
@@ -124,7 +122,7 @@ def calibrate(model: Any, processor: Any, examples: Sequence[Example], *, undo: 
         metadata[_STAMP_KEY] = _stamp(model, examples)
 
 
-def _stamp(model: Any, examples: Sequence[Example]) -> str | None:
+def _stamp(model: Model, examples: Sequence[Example]) -> str | None:
     """It names the weights and the examples, so that a repeat changes no bit. None if the weights are not at hand."""
     if model is not unwrapped(model) or has_shards(model):
         return None
@@ -132,7 +130,7 @@ def _stamp(model: Any, examples: Sequence[Example]) -> str | None:
     return digest(model.parameters()) + hashlib.sha256(texts.encode(errors="replace")).hexdigest()[:8]
 
 
-def _sample(model: Any, processor: Any, examples: Sequence[Example]) -> _Sample | None:
+def _sample(model: Model, processor: Processor, examples: Sequence[Example]) -> _Sample | None:
     context = getattr(unwrapped(model).config.get_text_config(), "max_position_embeddings", None)
     labeller = Labeller(processor, min(context or _MAX_TOKENS, _MAX_TOKENS))
     ids, probabilities, labels = [], [], []

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import Any
 
 import torch
 from peft.utils.integrations import gather_params_ctx
 from peft.utils.other import ModulesToSaveWrapper, TrainableTokensWrapper
 
+from vocabx_hf.hints import Model
 from vocabx_hf.model.hardware import local_part
 from vocabx_hf.model.remap import unwrapped
 from vocabx_hf.training.embeddings.lora import original
@@ -17,13 +17,13 @@ from vocabx_hf.training.embeddings.lora import original
 _MAX_TIED_CHANGE = 0.25
 
 
-def head_trains(model: Any) -> bool:
+def head_trains(model: Model) -> bool:
     """Under LoRA on a model that is trained already it does not, and the adapter could hold no change to it."""
     return any(weights.requires_grad for weights in unwrapped(model).get_output_embeddings().parameters())
 
 
 @torch.no_grad()
-def add_to_head(model: Any, ids: torch.Tensor, changes: torch.Tensor) -> None:
+def add_to_head(model: Model, ids: torch.Tensor, changes: torch.Tensor) -> None:
     """`changes` has a row for each id. If the model is sharded, every process must call this, with the same."""
     root = unwrapped(model)
     for module in root.modules():
@@ -43,7 +43,7 @@ def add_to_head(model: Any, ids: torch.Tensor, changes: torch.Tensor) -> None:
         add(head.weight, torch.arange(getattr(head.weight, "ds_shape", head.weight.shape)[0]))
 
 
-def _add(matrix: Any, row_ids: torch.Tensor, ids: torch.Tensor, changes: torch.Tensor, is_tied: bool) -> None:
+def _add(matrix: torch.Tensor, row_ids: torch.Tensor, ids: torch.Tensor, changes: torch.Tensor, is_tied: bool) -> None:
     """`row_ids` says which token each row of `matrix` is for."""
     if hasattr(matrix, "device_mesh"):
         from torch.distributed.tensor import distribute_tensor

@@ -21,6 +21,7 @@ from transformers import TrainerCallback
 from vocabx_hf.corpus.examples.shapes import parse_example
 from vocabx_hf.corpus.rendering.render import Renderer
 from vocabx_hf.folders import UNTRAINED_KEY
+from vocabx_hf.hints import AnyTrainer
 from vocabx_hf.model.hardware import is_sharded
 from vocabx_hf.model.merging import gathered
 from vocabx_hf.model.remap import new_ids, swap_metadata, unwrapped
@@ -41,7 +42,7 @@ _PLANS_FILE = "vocabx_rates.json"
 
 
 class EmbeddingLrCallback(TrainerCallback):
-    def __init__(self, trainer: Any, swap: Swap) -> None:
+    def __init__(self, trainer: AnyTrainer, swap: Swap) -> None:
         self._trainer, self._swap = trainer, swap
         self._plans: list[_Plan] = []
         self._boosts: list[_Boost] = []
@@ -59,7 +60,9 @@ class EmbeddingLrCallback(TrainerCallback):
         elif checkpoint:
             self._plans = run_on_main(lambda: _read_plans(checkpoint / _PLANS_FILE))
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, optimizer: Any = None, **_: Any) -> None:
+    def on_train_begin(
+        self, args: Any, state: Any, control: Any, optimizer: torch.optim.Optimizer = None, **_: Any
+    ) -> None:
         self.release()  # With auto_find_batch_size, training begins again after each out-of-memory error.
         if not (ids := new_ids(self._trainer.model)):
             return
@@ -165,7 +168,7 @@ class _Boost:
     rounded_off: torch.Tensor | float = 0
     """What half precision has lost of the steps so far. It is added to the next."""
 
-    def before_step(self, optimizer: Any, *_: Any) -> None:
+    def before_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         """The rows step from zero, so that half precision cannot round the step away. It spares them weight decay."""
         rows, matrix = self.rows, self.rows.stepped
         if not rows.group_in(optimizer) or matrix.grad is None:  # DeepSpeed steps on one group at a time.

@@ -20,6 +20,7 @@ from safetensors import safe_open
 from transformers import TrainerCallback
 
 from vocabx_hf.errors import VocabXError
+from vocabx_hf.hints import AnyTrainer, FastTokenizer, Model
 from vocabx_hf.model.hardware import has_shards
 from vocabx_hf.model.remap import new_ids, swap_metadata, unwrapped
 from vocabx_hf.model.seal import accept_seal
@@ -39,14 +40,14 @@ class EmbeddingRequest:
     """Filled for a matrix that is left whole against the script's wish: the only ids that `GradientMask` lets move."""
 
 
-def embedding_modules(model: Any) -> dict[str, Any]:
+def embedding_modules(model: Model) -> dict[str, Any]:
     """The embedding and then the head, by path."""
     root = unwrapped(model)
     paths = {module: path for path, module in root.named_modules()}
     return {paths[module]: module for module in (root.get_input_embeddings(), root.get_output_embeddings()) if module}
 
 
-def split_config(peft_config: Any, model: Any, tokenizer: Any) -> tuple[Any, EmbeddingRequest]:
+def split_config(peft_config: Any, model: Model, tokenizer: FastTokenizer) -> tuple[Any, EmbeddingRequest]:
     """A copy of `peft_config` that wraps neither the embedding nor the head, and what it asked for those."""
     config, request, paths = copy.deepcopy(peft_config), EmbeddingRequest(), list(embedding_modules(model))
 
@@ -84,7 +85,7 @@ def _explain_no_adapter(other_targets: Collection[str]) -> None:
     )
 
 
-def request_of_wrapped(model: Any) -> EmbeddingRequest:
+def request_of_wrapped(model: Model) -> EmbeddingRequest:
     """A PEFT model's matrices train in full if the script unfroze them, or if its adapter was loaded into them."""
     plain = {path: module for path, module in embedding_modules(model).items() if not _is_wrapped(module)}
     at_swap = swap_metadata(unwrapped(model).config).get(AT_SWAP_KEY)
@@ -94,7 +95,7 @@ def request_of_wrapped(model: Any) -> EmbeddingRequest:
     return EmbeddingRequest({path for path, module in plain.items() if module.weight.requires_grad})
 
 
-def train_embeddings(trainer: Any, tokenizer: Any, request: EmbeddingRequest) -> None:
+def train_embeddings(trainer: AnyTrainer, tokenizer: FastTokenizer, request: EmbeddingRequest) -> None:
     model, root, vocab = trainer.model, unwrapped(trainer.model), tokenizer.get_vocab()
     modules, new = embedding_modules(model), new_ids(model)
     ids = {
@@ -127,7 +128,7 @@ def train_embeddings(trainer: Any, tokenizer: Any, request: EmbeddingRequest) ->
 class GradientMask(TrainerCallback):
     """Zeroes the gradient of all but `request.masked` as it is computed, so that the rest counts in no clipping."""
 
-    def __init__(self, model: Any, request: EmbeddingRequest) -> None:
+    def __init__(self, model: Model, request: EmbeddingRequest) -> None:
         self._model, self._request = model, request
         self._hooks: list[Any] = []
 
@@ -152,13 +153,13 @@ def _masked(ids: list[int], gradient: torch.Tensor) -> torch.Tensor:
     return masked
 
 
-def _mask_shard(rows: Rows, matrix: Any) -> None:
+def _mask_shard(rows: Rows, matrix: torch.Tensor) -> None:
     kept = rows.read(matrix.grad)
     matrix.grad.zero_()
     rows.write(matrix.grad, kept)
 
 
-def undo_train_embeddings(model: Any) -> None:
+def undo_train_embeddings(model: Model) -> None:
     """Leave the embedding and the head unwrapped and frozen, as they were before any training."""
     for path, module in embedding_modules(model).items():
         if isinstance(module, TrainableTokensWrapper):
@@ -168,13 +169,13 @@ def undo_train_embeddings(model: Any) -> None:
         original(module).requires_grad_(False)
 
 
-def whole_matrices(model: Any) -> set[str]:
+def whole_matrices(model: Model) -> set[str]:
     """The paths of those that are unwrapped and train."""
     modules = embedding_modules(model).items()
     return {path for path, module in modules if not _is_wrapped(module) and module.weight.requires_grad}
 
 
-def whole_matrices_in(checkpoint: Path, model: Any) -> set[str]:
+def whole_matrices_in(checkpoint: Path, model: Model) -> set[str]:
     """The paths of those that a checkpoint trained in full, as all of format 1 did."""
     if not (file := checkpoint / "adapter_model.safetensors").is_file():
         return set()
@@ -183,7 +184,7 @@ def whole_matrices_in(checkpoint: Path, model: Any) -> set[str]:
     return {path for path in embedding_modules(model) if f"base_model.model.{path}.weight" in names}
 
 
-def new_embeddings(module: Any, ids: list[int]) -> tuple[torch.nn.Parameter, torch.Tensor]:
+def new_embeddings(module: torch.nn.Module, ids: list[int]) -> tuple[torch.nn.Parameter, torch.Tensor]:
     """The parameter in which the embeddings of `ids` train, and their rows in it."""
     if not isinstance(module, TrainableTokensWrapper):
         return module.weight, torch.tensor(ids)
@@ -193,7 +194,7 @@ def new_embeddings(module: Any, ids: list[int]) -> tuple[torch.nn.Parameter, tor
     return layer.trainable_tokens_delta[name], torch.tensor([rows[i] for i in ids])
 
 
-def _why_whole(trainer: Any, is_tied: bool) -> str | None:
+def _why_whole(trainer: AnyTrainer, is_tied: bool) -> str | None:
     root = unwrapped(trainer.model)
     embedding = original(root.get_input_embeddings())
     is_plain = type(embedding).forward is torch.nn.Embedding.forward or hasattr(embedding, "embed_scale")
@@ -235,9 +236,9 @@ def _finish_wrapper(wrapper: Any, adapter: str, new: list[int]) -> None:
         rows.data = rows.data.float()
 
 
-def _is_wrapped(module: Any) -> bool:
+def _is_wrapped(module: torch.nn.Module) -> bool:
     return isinstance(module, (ModulesToSaveWrapper, TrainableTokensWrapper))
 
 
-def original(module: Any) -> Any:
+def original(module: torch.nn.Module) -> Any:
     return module.original_module if _is_wrapped(module) else module

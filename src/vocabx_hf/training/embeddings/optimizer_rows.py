@@ -13,7 +13,7 @@ from vocabx_hf.model.hardware import local_part
 class Rows:
     """Rows of a plain parameter, or those that this process holds of one that FSDP2 has sharded."""
 
-    def __init__(self, matrix: Any, ids: torch.Tensor) -> None:
+    def __init__(self, matrix: torch.Tensor, ids: torch.Tensor) -> None:
         self.stepped = matrix
         """The tensor that the optimizer holds."""
         held = torch.arange(len(matrix))
@@ -23,14 +23,14 @@ class Rows:
             held = distribute_tensor(held, matrix.device_mesh, matrix.placements).to_local().cpu()
         self._at = torch.isin(held, ids).nonzero().flatten().to(local_part(matrix).device)
 
-    def read(self, tensor: Any) -> torch.Tensor:
+    def read(self, tensor: torch.Tensor) -> torch.Tensor:
         """`tensor` is `stepped` or its gradient."""
         return local_part(tensor)[self._at]
 
-    def write(self, tensor: Any, rows: torch.Tensor) -> None:
+    def write(self, tensor: torch.Tensor, rows: torch.Tensor) -> None:
         local_part(tensor)[self._at] = rows
 
-    def group_in(self, optimizer: Any) -> dict[str, Any] | None:
+    def group_in(self, optimizer: torch.optim.Optimizer) -> dict[str, Any] | None:
         return next((g for g in optimizer.param_groups if any(p is self.stepped for p in g["params"])), None)
 
 
@@ -40,25 +40,29 @@ class FlatRows(Rows):
     This process holds `n_held` of the matrix's values, from its value `start` on, at `offset` in `flat`.
     """
 
-    def __init__(self, matrix: Any, ids: torch.Tensor, flat: Any, start: int, offset: int, n_held: int) -> None:
+    def __init__(
+        self, matrix: torch.Tensor, ids: torch.Tensor, flat: Any, start: int, offset: int, n_held: int
+    ) -> None:
         width = getattr(matrix, "ds_shape", matrix.shape)[1]
         values = ids[:, None] * width + torch.arange(width) - start
         self.stepped, self._device = flat, matrix.device
         self._is_held = (values >= 0) & (values < n_held)
         self._at = values[self._is_held] + offset
 
-    def read(self, tensor: Any) -> torch.Tensor:
+    def read(self, tensor: torch.Tensor) -> torch.Tensor:
         """Every process must call this, and gets whole rows."""
         rows = torch.zeros(self._is_held.shape, device=self._device)
         rows[self._is_held] = tensor.data[self._at].to(rows)
         dist.all_reduce(rows)
         return rows
 
-    def write(self, tensor: Any, rows: torch.Tensor) -> None:
+    def write(self, tensor: torch.Tensor, rows: torch.Tensor) -> None:
         tensor.data[self._at] = rows[self._is_held].to(tensor.device, tensor.dtype)
 
 
-def find_rows(optimizer: Any, matrix: Any, ids: torch.Tensor) -> tuple[Rows, dict[str, Any]] | None:
+def find_rows(
+    optimizer: torch.optim.Optimizer, matrix: torch.Tensor, ids: torch.Tensor
+) -> tuple[Rows, dict[str, Any]] | None:
     """The rows and their parameter group, or None if the optimizer keeps the matrix in a way that is unknown here."""
     inner, marks = innermost(optimizer), ("partition_gradients", "sub_group_size")
     zero = next((each for each in _layers(optimizer) if any(hasattr(each, mark) for mark in marks)), None)
@@ -78,10 +82,10 @@ def find_rows(optimizer: Any, matrix: Any, ids: torch.Tensor) -> tuple[Rows, dic
     return (rows, group) if group else None
 
 
-def innermost(optimizer: Any) -> Any:
+def innermost(optimizer: torch.optim.Optimizer) -> Any:
     """The torch optimizer inside those of Accelerate and DeepSpeed."""
     return _layers(optimizer)[-1]
 
 
-def _layers(optimizer: Any) -> list[Any]:
+def _layers(optimizer: torch.optim.Optimizer) -> list[Any]:
     return [optimizer, *_layers(optimizer.optimizer)] if hasattr(optimizer, "optimizer") else [optimizer]

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from vocabx_hf.hints import Model
 from vocabx_hf.model.head import evaluating, run_head
 
 # Enough labelled positions for a mean and a scale. Of a long example, only the end is read.
@@ -38,7 +39,7 @@ class Probe:
         return _damp(rows, self.directions, self.excess)
 
 
-def probe(model: Any, batches: Iterable[Mapping[str, Any]], new_ids: torch.Tensor) -> Probe | None:
+def probe(model: Model, batches: Iterable[Mapping[str, Any]], new_ids: torch.Tensor) -> Probe | None:
     """Returns None if the batches have too few labels to go by."""
     hidden, losses, on_kept = [], [], []
     with evaluating(model):
@@ -72,7 +73,7 @@ def _summary(states: torch.Tensor, losses: torch.Tensor, on_kept: torch.Tensor, 
 
 
 @torch.no_grad()
-def is_stable_in_bfloat16(model: Any, ids: list[int]) -> bool:
+def is_stable_in_bfloat16(model: Model, ids: list[int]) -> bool:
     """Whether a float32 model predicts alike under autocast. Pythia's activations leave bfloat16 too few digits."""
     inputs, was_training = torch.tensor([ids[-MAX_TOKENS:]], device=model.device), model.training
     exact = model.eval()(input_ids=inputs).logits[0].log_softmax(dim=-1)

@@ -16,6 +16,7 @@ from trl import SFTConfig, SFTTrainer
 from vocabx_hf.corpus.examples.example import Example
 from vocabx_hf.corpus.rendering.render import Renderer
 from vocabx_hf.errors import VocabXError
+from vocabx_hf.hints import Model, Processor
 from vocabx_hf.model.hardware import best_device, has_fast_bfloat16
 from vocabx_hf.options import FinetuneConfig
 from vocabx_hf.progress import bar, warn
@@ -36,7 +37,7 @@ _TRAINED_BYTES = 16
 _N_LOSS_LINES = 20
 
 
-def check_fits(model: Any, recipe: FinetuneConfig) -> None:
+def check_fits(model: Model, recipe: FinetuneConfig) -> None:
     """Refuse, before anything is learnt, a run whose weights and optimizer alone are too large for the GPU."""
     if not torch.cuda.is_available():
         return
@@ -54,8 +55,8 @@ def check_fits(model: Any, recipe: FinetuneConfig) -> None:
 
 
 def fine_tune(
-    model: Any,
-    processor: Any,
+    model: Model,
+    processor: Processor,
     swap: Swap,
     examples: Sequence[Example],
     recipe: FinetuneConfig,
@@ -116,11 +117,11 @@ def _collate_by_number(labeller: Labeller, examples: Sequence[Example], rows: li
     return labeller([examples[row["number"]] for row in rows])
 
 
-def _suits_bfloat16(model: Any, ids: list[int]) -> bool:
+def _suits_bfloat16(model: Model, ids: list[int]) -> bool:
     return is_stable_in_bfloat16(model, ids) if model.dtype == torch.float32 else model.dtype == torch.bfloat16
 
 
-def _default_learning_rate(model: Any, recipe: FinetuneConfig) -> float:
+def _default_learning_rate(model: Model, recipe: FinetuneConfig) -> float:
     if recipe.lora_rank:
         return _LEARNING_RATE
     return _LEARNING_RATE * min(_AT_PARAMETERS / model.num_parameters(), 1) ** 0.5

@@ -6,19 +6,17 @@ import json
 import subprocess
 import sys
 from dataclasses import dataclass, field
-from importlib import resources
-from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch.distributed.run import get_args_parser
-from trl import SFTTrainer, TrlParser
+from trl import DatasetMixtureConfig, ModelConfig, ScriptArguments, SFTConfig, TrlParser
 from trl.scripts import sft
 
 from vocabx_hf.errors import VocabXError, first_line
 from vocabx_hf.prices import Prices
-from vocabx_hf.training.callback import VocabXCallback
+from vocabx_hf.training import upstream
+from vocabx_hf.training.callback import VocabXCallback, added_to_trainers
 
 
 @dataclass
@@ -36,7 +34,7 @@ def launch(words: list[str]) -> None:
         _train(*parsed)
         return
     if get_args_parser().parse_known_args([*others, "script"])[1]:
-        launcher = ["accelerate.commands.launch", *_with_config_file(others)]
+        launcher = ["accelerate.commands.launch", *upstream.with_accelerate_config(others)]
     else:
         launcher = ["torch.distributed.run", "--nproc_per_node", str(max(torch.cuda.device_count(), 1)), *others]
     if code := subprocess.run([sys.executable, "-m", *launcher, "--module", __name__, *words]).returncode:
@@ -51,16 +49,6 @@ def _parse(words: list[str]) -> tuple[Any, ...]:
         raise VocabXError(f"TRL refused the arguments: {first_line(error)}.") from error
 
 
-def _with_config_file(others: list[str]) -> list[str]:
-    """`--accelerate_config` takes a file, or the name of one of TRL's own, such as fsdp2."""
-    if "--accelerate_config" not in others[:-1]:
-        return others
-    at = others.index("--accelerate_config")
-    name = others[at + 1]
-    file = name if Path(name).is_file() else resources.files("trl") / "accelerate_configs" / f"{name}.yaml"
-    return ["--config_file", str(file), *others[:at], *others[at + 2 :]]
-
-
 def _callback(given: Any) -> VocabXCallback:
     try:
         options = dict(json.loads(given) if isinstance(given, str) else given or {})
@@ -73,16 +61,12 @@ def _callback(given: Any) -> VocabXCallback:
     return VocabXCallback(**options)
 
 
-def _train(script: Any, training: Any, model: Any, data: Any, ours: VocabXArguments) -> None:
+def _train(
+    script: ScriptArguments, training: SFTConfig, model: ModelConfig, data: DatasetMixtureConfig, ours: VocabXArguments
+) -> None:
     if not (model.model_name_or_path and (script.dataset_name or data.datasets)):
         raise VocabXError("Give --model_name_or_path, and --dataset_name or `datasets`, as for `trl sft`.")
-    callback = _callback(ours.vocabx)
-    init = SFTTrainer.__init__
-
-    def with_callback(trainer: Any, *positional: Any, callbacks: Any = None, **keywords: Any) -> None:
-        init(trainer, *positional, callbacks=[*(callbacks or ()), callback], **keywords)
-
-    with patch.object(SFTTrainer, "__init__", with_callback):
+    with added_to_trainers(_callback(ours.vocabx)):
         sft.main(script, training, model, data)
 
 

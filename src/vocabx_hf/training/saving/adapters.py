@@ -11,6 +11,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from vocabx_hf.folders import has_weights
+from vocabx_hf.hints import Model
 from vocabx_hf.model.remap import swap_metadata, unwrapped
 from vocabx_hf.model.revision import revision_of
 from vocabx_hf.model.seal import fingerprint_tensor
@@ -26,7 +27,7 @@ _WEIGHTS = "adapter_model.safetensors"
 class AdapterSaver:
     """Stands in for a PEFT model's `save_pretrained`."""
 
-    def __init__(self, model: Any, swap: Swap) -> None:
+    def __init__(self, model: Model, swap: Swap) -> None:
         self._model, self._tokenizer, self._swap = model, swap.tokenizer, swap
 
     def __call__(self, save_directory: Any, *arguments: Any, **keywords: Any) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 
 from vocabx_hf.corpus.seen import SeenPrompts
 from vocabx_hf.folders.writing import replacing
+from vocabx_hf.hints import Model, Processor
 from vocabx_hf.model.remap import unwrapped
 from vocabx_hf.model.saving import save_weights, take_part_in_saving
 from vocabx_hf.progress import stage
@@ -22,8 +23,8 @@ _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_
 
 
 def export_model(
-    model: Any,
-    processor: Any,
+    model: Model,
+    processor: Processor,
     report: Report | None,
     folder: Path,
     seen: SeenPrompts | None = None,

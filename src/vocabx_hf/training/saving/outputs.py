@@ -11,6 +11,7 @@ import torch
 from huggingface_hub import CommitInfo
 
 from vocabx_hf.folders import model_files
+from vocabx_hf.hints import AnyTrainer
 from vocabx_hf.model.hardware import local_part
 from vocabx_hf.model.remap import unwrapped
 from vocabx_hf.progress import warn
@@ -24,7 +25,7 @@ from vocabx_hf.training.swap import Swap
 
 
 class Outputs:
-    def __init__(self, trainer: Any, swap: Swap, dtype: torch.dtype | None) -> None:
+    def __init__(self, trainer: AnyTrainer, swap: Swap, dtype: torch.dtype | None) -> None:
         """`dtype` is that of the exports, if not the model's own."""
         self._trainer, self._swap = trainer, swap
         self._dtype = dtype or unwrapped(trainer.model).dtype

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from vocabx_hf.errors import VocabXError
+from vocabx_hf.hints import AnyTrainer, DataSet
 from vocabx_hf.model.remap import undo_swap, unwrapped
 from vocabx_hf.progress import warn
 from vocabx_hf.tokenizer.loading import repo_config
@@ -19,10 +20,11 @@ from vocabx_hf.tokenizer.vocabulary import Vocabulary
 from vocabx_hf.training import upstream
 from vocabx_hf.training.collators import update_markers
 from vocabx_hf.training.embeddings import lora
+from vocabx_hf.training.inputs import TrainerInputs
 from vocabx_hf.training.swap import BeforeSwap, Swap, install_vocabulary
 
 
-def adopt_checkpoint(checkpoint: Path, trainer: Any, swap: Swap) -> None:
+def adopt_checkpoint(checkpoint: Path, trainer: AnyTrainer, swap: Swap) -> None:
     """Take the checkpoint's vocabulary and, under LoRA, its choice of the matrices that train in full."""
     theirs = repo_config(str(checkpoint), "tokenizer_config.json").get(MANIFEST_KEY, {})
     is_other = theirs.get("fingerprint") != manifest_of(swap.tokenizer)["fingerprint"]
@@ -40,7 +42,7 @@ def adopt_checkpoint(checkpoint: Path, trainer: Any, swap: Swap) -> None:
         lora.train_embeddings(trainer, swap.tokenizer, swap.request)
 
 
-def _check_can_adopt(checkpoint: Path, theirs: Mapping[str, Any], trainer: Any, swap: Swap) -> None:
+def _check_can_adopt(checkpoint: Path, theirs: Mapping[str, Any], trainer: AnyTrainer, swap: Swap) -> None:
     ours, before = manifest_of(swap.tokenizer), swap.before
     if before is None or theirs.get("method") != ours["method"] or trainer.train_dataset is not before.prepared:
         raise VocabXError(
@@ -49,7 +51,7 @@ def _check_can_adopt(checkpoint: Path, theirs: Mapping[str, Any], trainer: Any, 
         )
 
 
-def _adopt_vocabulary(checkpoint: Path, trainer: Any, swap: Swap, before: BeforeSwap) -> None:
+def _adopt_vocabulary(checkpoint: Path, trainer: AnyTrainer, swap: Swap, before: BeforeSwap) -> None:
     new = Vocabulary.load(checkpoint, before.tokenizer)
     for name in ("eos_token", "pad_token"):  # The trainer may have set these.
         setattr(new.tokenizer, name, getattr(swap.tokenizer, name))
@@ -58,20 +60,20 @@ def _adopt_vocabulary(checkpoint: Path, trainer: Any, swap: Swap, before: Before
     install_vocabulary(trainer.model, trainer.processing_class, before.tokenizer, new.tokenizer, trainer.data_collator)
     update_markers(before.markers, swap.tokenizer)
     swap.report = new.report
-    _tokenize_again(trainer, before.arguments)
+    _tokenize_again(trainer, before.inputs)
     if trainer.is_world_process_zero():
         warn(f"resuming with the vocabulary of {checkpoint}, in place of the one above: {new.report}")
 
 
-def _tokenize_again(trainer: Any, arguments: Mapping[str, Any]) -> None:
-    args, evaluation = trainer.args, arguments.get("eval_dataset")
+def _tokenize_again(trainer: AnyTrainer, inputs: TrainerInputs) -> None:
+    args, evaluation = trainer.args, inputs.eval_dataset
     eval_packing = args.packing if args.eval_packing is None else args.eval_packing
 
-    def prepare(data_set: Any, name: str, packing: bool = eval_packing) -> Any:
-        formatting = arguments.get("formatting_func")
+    def prepare(data_set: DataSet, name: str, packing: bool = eval_packing) -> Any:
+        formatting = inputs.formatting_func
         return upstream.prepare_dataset(trainer, data_set, packing, formatting, name)
 
-    trainer.train_dataset = prepare(arguments["train_dataset"], "train", args.packing)
+    trainer.train_dataset = prepare(inputs.train_dataset, "train", args.packing)
     if isinstance(evaluation, Mapping):
         trainer.eval_dataset = {name: prepare(data_set, name) for name, data_set in evaluation.items()}
     elif evaluation is not None:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
+from vocabx_hf.hints import FastTokenizer
 from vocabx_hf.tokenizer.pieces import Pieces
 from vocabx_hf.training.splits.sequences import Resplit, Resplitter
 
@@ -22,7 +23,7 @@ _OF_PACKING = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
 
 
 class BatchResplitter:
-    def __init__(self, tokenizer: Any, args: Any, context: int | None) -> None:
+    def __init__(self, tokenizer: FastTokenizer, args: Any, context: int | None) -> None:
         """`context` is the most tokens that the model reads."""
         self._resplitter, self._args = Resplitter(Pieces(tokenizer)), args
         self._pad_id = next(i for i in (tokenizer.pad_token_id, tokenizer.eos_token_id, 0) if i is not None)
