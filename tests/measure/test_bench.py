@@ -4,15 +4,19 @@ import json
 import shutil
 import threading
 import time
+from contextlib import closing
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import jsonschema
 import pytest
 import toys
+from PIL import Image
 from trainers import config, sft
 from transformers import LlamaConfig
 
 from vocabx_hf import Prices, VocabXCallback
+from vocabx_hf.corpus.examples.images import Picture, take_images
 from vocabx_hf.errors import VocabXError
 from vocabx_hf.measure.backends import Batch, Completion, Engine, Request, Workload, server
 from vocabx_hf.measure.backends.sizing import cache_bytes, context_length
@@ -122,6 +126,7 @@ def test_both_models_get_the_same_requests_in_turns_and_the_results_reach_the_re
         ("down", "cannot be reached"),
         ("slow", "--timeout"),
         (429, "limiting the rate"),
+        (503, "stays unavailable"),
         (401, "VOCABX_API_KEY"),
         (500, "answered 500"),
         ("other model", "answered with the model"),
@@ -144,6 +149,16 @@ def test_a_passing_rate_limit_is_waited_out_and_a_lone_failure_is_counted(bench,
     assert bench(*on(served))[0] == 0
     (result,) = stored(folder)
     assert [result[name]["outcomes"]["failed"] for name in ("control", "adapted")] == [0, 1]
+
+
+def test_a_server_gets_each_image_in_its_place(served):
+    question = {"type": "text", "text": "Which?"}
+    messages = [{"role": "user", "content": [{"type": "image"}, question]}, ROWS[0]["messages"][1]]
+    request = Request("", True, 99, messages, images=[Picture(Image.new("RGB", (2, 2), "red"))])
+    with closing(server.ServerBackend(f"http://127.0.0.1:{served.server_port}", "ours", None, 5, "")) as backend:
+        assert backend.run([request]).completions[0].outcome == "complete"
+    (sent,), rest = take_images(served.bodies[0]["messages"], [], Path())[::-1]
+    assert rest == messages and sent.open().getpixel((0, 0)) == (255, 0, 0)
 
 
 def test_a_server_without_the_model_names_those_that_it_has(bench, served):

@@ -116,7 +116,9 @@ def test_the_commands_use_the_images_or_refuse(base, base_folder, vocabx, tmp_pa
     assert_sees(out)
 
     assert "0.png" in vocabx("analyze", "--model", base_folder, "--data", data)[2]
-    assert "cannot send" in vocabx("bench", "--control", base, "--adapted", out, "--data", data)[2]
+    sizes = ("--batch-size", 2, "--requests", 4, "--repeats", 1, "--max-tokens", 12)
+    (timed,) = json.loads(vocabx("bench", "--control", base, "--adapted", out, "--data", data, *sizes, "--json")[1])
+    assert timed["adapted"]["quality"]["exact_match"] == 1
     assert "not shown" in vocabx("distill", *flags[:4], "-o", tmp_path / "student")[2]
 
 

@@ -58,7 +58,7 @@ def bench(
     from vocabx_hf.measure.backends.worker import Worker
     from vocabx_hf.measure.bench import Bench, make_cases
     from vocabx_hf.publish.repair import current_report
-    from vocabx_hf.tokenizer.loading import context_of, load_tokenizer
+    from vocabx_hf.tokenizer.loading import context_of, load_processor, tokenizer_of
 
     sizes = batch_size or [1]
     engine = replace(_engine(backend, url or base_url, speculate, prefix_caching, max(sizes)), label=label)
@@ -66,7 +66,7 @@ def bench(
         raise VocabXError(f"{adapted} is not a folder. Give --adapted the adapted model's.")
     report = current_report(str(adapted))
     tariff = _tariff(price_per_hour, requests_per_day, training_hours, report)
-    tokenizer = load_tokenizer(adapted)
+    tokenizer = tokenizer_of(load_processor(str(adapted)))
     cases = make_cases(Source(data, split=split, encoding=encoding), tokenizer, max_tokens)
     n_sent = sum(repeats * size * math.ceil(requests / size) for size in sizes)
     workload = Workload([case.request for case in cases[:n_sent]], max(sizes))

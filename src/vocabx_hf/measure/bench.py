@@ -41,19 +41,18 @@ def make_cases(examples: Iterable[Example], tokenizer: FastTokenizer, max_tokens
     renderer, cases = Renderer(tokenizer), []
     bos = tokenizer.decode(tokenizer.encode(""))
     for example in examples:
-        prompt, chat, reference, _ = renderer.question(example)
-        if example.pictures:
-            raise VocabXError(
-                "The data holds images, which `vocabx bench` cannot send. Time it with your server's tool."
-            )
-        if reference:
-            messages = None
-            if isinstance(example, Chat) and not example.keywords:
-                messages = list(example.messages[: example.answer_numbers[-1]])
-            without_bos = prompt.removeprefix(bos) if chat and bos and prompt.startswith(bos) else None
-            limit = max_tokens or 32 + len(reference.encode())
-            n_tokens = len(tokenizer.encode(prompt, add_special_tokens=not chat, verbose=False))
-            cases.append(Case(Request(prompt, chat, limit, messages, without_bos=without_bos), reference, n_tokens))
+        prompt, chat, reference, images = renderer.question(example)
+        if not reference:
+            continue
+        messages = None
+        if isinstance(example, Chat) and not example.keywords:
+            messages = list(example.messages[: example.answer_numbers[-1]])
+        without_bos = prompt.removeprefix(bos) if chat and bos and prompt.startswith(bos) else None
+        limit = max_tokens or 32 + len(reference.encode())
+        request = Request(prompt, chat, limit, messages, without_bos=without_bos, images=images)
+        # An engine may scale an image as it likes, so its count of those tokens says nothing about its tokenizer.
+        n_tokens = None if images else len(tokenizer.encode(prompt, add_special_tokens=not chat, verbose=False))
+        cases.append(Case(request, reference, n_tokens))
     if not cases:
         raise VocabXError(
             "The data has no example with an answer. `vocabx bench` needs chats, or prompts and completions."

@@ -82,7 +82,7 @@ def complete(
     with_images = [i for i, question in enumerate(questions) if question.images]
     for i in track(with_images, "Answering", len(with_images)) if with_images else ():
         inputs = encode_with_images(processor, [questions[i].prompt], [questions[i].images])
-        (written[i],) = _generate(model, inputs, stops, limit, **settings)
+        (written[i],) = generate_from_inputs(model, inputs, stops, limit, **settings)
 
     limits = [0 if each.images else min(limit, context - len(ids)) for each, ids in zip(questions, asked, strict=True)]
     wanted = [len(tokenizer.tokenize(each.reference)) + 1 if each.reference else _FIRST_ROOM for each in questions]
@@ -118,15 +118,18 @@ def generate(
     model: Model, prompts: Sequence[list[int]], stops: list[int], limit: int, **settings: Any
 ) -> list[list[int]]:
     """Each prompt's answer, up to and with the token that stopped it."""
+    return generate_from_inputs(model, left_padded(prompts, stops[0]), stops, limit, **settings)
+
+
+def left_padded(prompts: Sequence[list[int]], pad_id: int) -> dict[str, torch.Tensor]:
     width = max(map(len, prompts))
-    ids = [[stops[0]] * (width - len(prompt)) + prompt for prompt in prompts]
+    ids = [[pad_id] * (width - len(prompt)) + prompt for prompt in prompts]
     mask = [[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]
-    inputs = {"input_ids": torch.tensor(ids), "attention_mask": torch.tensor(mask)}
-    return _generate(model, inputs, stops, limit, **settings)
+    return {"input_ids": torch.tensor(ids), "attention_mask": torch.tensor(mask)}
 
 
 @torch.no_grad()
-def _generate(
+def generate_from_inputs(
     model: Model, inputs: Mapping[str, Any], stops: list[int], limit: int, **settings: Any
 ) -> list[list[int]]:
     with attention_for_any_shape():

@@ -19,6 +19,7 @@ from vocabx_hf.hints import Model
 from vocabx_hf.model.hardware import has_shards
 from vocabx_hf.model.merging import Tensors, empty_twin, plain_tensors
 from vocabx_hf.model.remap import unwrapped
+from vocabx_hf.progress import warn
 
 PART_BYTES = 32 << 20
 SHARD_BYTES = 5 * 10**9
@@ -46,6 +47,7 @@ def save_weights(model: Model, tensors: Tensors, folder: Path, dtype: Any = None
     twin.to(dtype).config.get_text_config().use_cache = True  # Trainer turns it off, and a served model wants it.
     for config in filter(None, (twin.config, *(getattr(twin.config, name, None) for name in twin.config.sub_configs))):
         config.dtype = dtype
+    _forget_missing_draft_layers(twin)
     exact = getattr(twin, "_keep_in_fp32_modules_strict", None) or ()
     parts: list[Path] = []
     for part in _in_parts(tensors):
@@ -56,6 +58,15 @@ def save_weights(model: Model, tensors: Tensors, folder: Path, dtype: Any = None
             twin.save_pretrained(folder, state_dict=part, max_shard_size=1 << 60)
         parts.append((folder / "model.safetensors").rename(folder / f"{len(parts)}.part"))
     _join_into_shards(parts, folder)
+
+
+def _forget_missing_draft_layers(model: Model) -> None:
+    """transformers loads Qwen3.5 without its layers for multi-token prediction. Runtimes look for them if named."""
+    config = model.config.get_text_config()
+    has_them = any("mtp" in name.split(".") for name, _ in model.named_parameters())
+    if getattr(config, "mtp_num_hidden_layers", 0) and not has_them:
+        config.mtp_num_hidden_layers = 0
+        warn("The base's layers for multi-token prediction were not loaded, so the saved model has none.")
 
 
 def _in_parts(tensors: Tensors) -> Iterator[dict[str, torch.Tensor]]:

@@ -42,6 +42,12 @@ class Picture:
             content = self.open().tobytes()
         return hashlib.sha256(content).hexdigest()[:16]
 
+    def as_data_url(self) -> str:
+        """The pixels that `open` gives, as a server takes them."""
+        encoded = io.BytesIO()
+        self.open().save(encoded, "PNG")
+        return f"data:image/png;base64,{base64.b64encode(encoded.getvalue()).decode()}"
+
     def open(self) -> Image:
         from PIL import Image, ImageOps
 
@@ -67,6 +73,23 @@ def encode_with_images(
     images = [[picture.open() for picture in each] for each in pictures]
     options = {"padding": True, "padding_side": padding_side, "add_special_tokens": False, "return_tensors": "pt"}
     return dict(processor(text=list(texts), images=images, **options))
+
+
+def with_data_urls(messages: Sequence[Message], pictures: Sequence[Picture]) -> list[Message]:
+    """The messages in OpenAI's form, with each image in the place that `take_images` left for it."""
+    waiting = iter(pictures)
+
+    def filled(part: dict[str, Any]) -> dict[str, Any]:
+        if part["type"] != "image":
+            return part
+        return {"type": "image_url", "image_url": {"url": next(waiting).as_data_url()}}
+
+    return [
+        {**message, "content": list(map(filled, message["content"]))}
+        if isinstance(message["content"], list)
+        else message
+        for message in messages
+    ]
 
 
 def take_images(

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
+
+if TYPE_CHECKING:
+    from vocabx_hf.corpus.examples.images import Picture
 
 
 @dataclass(frozen=True)
@@ -20,6 +24,7 @@ class Request:
     """The chat's prompt less its first token, where that is one that the tokenizer adds by itself."""
     seed: int | None = None
     """If given, vLLM samples the answer. Otherwise it is greedy."""
+    images: Sequence[Picture] = ()
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ import torch
 from transformers import AutoConfig
 
 from vocabx_hf.model.hardware import has_fast_bfloat16
-from vocabx_hf.tokenizer.loading import load_tokenizer
+from vocabx_hf.tokenizer.loading import load_processor, tokenizer_of
 
 N_SPECULATED_TOKENS = 5
 MAX_NGRAM = 3
@@ -22,7 +22,8 @@ class LocalBackend:
     package: str
 
     def __init__(self, name: str) -> None:
-        self.tokenizer = load_tokenizer(name)
+        self.processor = load_processor(name)
+        self.tokenizer = tokenizer_of(self.processor)
         self.config = AutoConfig.from_pretrained(name).get_text_config()
         self.device = "cuda" if torch.cuda.is_available() else "cpu"
         self.dtype = "bfloat16" if has_fast_bfloat16() else "float32"

@@ -6,24 +6,30 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, cast
 from urllib.parse import urlsplit
 
 import openai
 from tenacity import RetryCallState, Retrying, retry_if_exception_type, stop_after_attempt
 
+from vocabx_hf.corpus.examples.images import with_data_urls
 from vocabx_hf.errors import VocabXError, first_line
 from vocabx_hf.measure.backends import Batch, Completion, Request, outcome_of
 from vocabx_hf.progress import warn
 
 RETRY_SECONDS = (2, 6, 18)
 _MAX_WAIT_SECONDS = 300
+_BUSY = {
+    429: "keeps limiting the rate. Lower --batch-size, or wait",
+    503: "stays unavailable. Wait until it has loaded its model, or lower --batch-size",
+}
 # vLLM and SGLang apply the penalty in a folder's generation_config.json unless they are sent one. llama.cpp has
 # another name for it.
 _NO_PENALTY = {"repetition_penalty": 1.0, "repeat_penalty": 1.0}
 
 
-class _RateLimitedError(VocabXError):
+class _BusyError(VocabXError):
     seconds: float = 0
     """What the server asked to be given."""
 
@@ -56,9 +62,9 @@ class ServerBackend:
             raise self._error(f"serves {served}, not {model!r}. Start it with that model, or name it with {flag}")
 
     def run(self, requests: list[Request]) -> Batch:
-        """A batch that meets a rate limit is sent again whole, so that no wait is ever timed."""
+        """A batch that meets a busy server is sent again whole, so that no wait is ever timed."""
         return Retrying(
-            retry=retry_if_exception_type(_RateLimitedError),
+            retry=retry_if_exception_type(_BusyError),
             wait=_wait,
             stop=stop_after_attempt(len(RETRY_SECONDS) + 1),
             reraise=True,
@@ -74,6 +80,7 @@ class ServerBackend:
         self._client.close()
 
     def _run(self, requests: list[Request]) -> Batch:
+        requests = list(map(_with_images_in_messages, requests))  # Encoding them is no part of the server's time.
         start = time.perf_counter()
         with ThreadPoolExecutor(len(requests)) as pool:
             completions = list(pool.map(self._complete_or_fail, requests))
@@ -143,17 +150,14 @@ class ServerBackend:
     def _explained(self, path: str) -> Iterator[None]:
         try:
             yield
-        except openai.RateLimitError as error:
-            busy = cast(
-                _RateLimitedError,
-                self._error("keeps limiting the rate. Lower --batch-size, or wait", _RateLimitedError),
-            )
-            asked = error.response.headers.get("Retry-After", "")
-            busy.seconds = min(int(asked), _MAX_WAIT_SECONDS) if asked.isdecimal() else 0
-            raise busy from None
         except (openai.AuthenticationError, openai.PermissionDeniedError):
             raise self._error("refused the API key. Set VOCABX_API_KEY") from None
         except openai.APIStatusError as error:
+            if error.status_code in _BUSY:
+                busy = cast(_BusyError, self._error(_BUSY[error.status_code], _BusyError))
+                asked = error.response.headers.get("Retry-After", "")
+                busy.seconds = min(int(asked), _MAX_WAIT_SECONDS) if asked.isdecimal() else 0
+                raise busy from None
             kind = _BadRequestError if error.status_code in (400, 422) else _RequestError
             raise self._error(f"answered {error.status_code} to /{path} ({first_line(error)})", kind) from None
         except (openai.APITimeoutError, TimeoutError):
@@ -172,6 +176,17 @@ class ServerBackend:
         return kind(message.replace(self._key, "[key]") if self._key else message)
 
 
+def _with_images_in_messages(request: Request) -> Request:
+    if not request.images:
+        return request
+    if not request.messages:
+        raise VocabXError(
+            "A chat has images as well as tools or template keywords, and cannot be sent whole to a server. Use "
+            "--backend transformers."
+        )
+    return replace(request, messages=with_data_urls(request.messages, request.images))
+
+
 def _wait(state: RetryCallState) -> float:
-    asked = cast(_RateLimitedError, state.outcome.exception()).seconds if state.outcome else 0
+    asked = cast(_BusyError, state.outcome.exception()).seconds if state.outcome else 0
     return max(RETRY_SECONDS[min(state.attempt_number, len(RETRY_SECONDS)) - 1], asked)

@@ -30,6 +30,8 @@ class VllmBackend(LocalBackend):
     package = "vllm"
 
     def __init__(self, name: str, engine: Engine, workload: Workload) -> None:
+        if any(request.images for request in workload.requests):
+            raise VocabXError("--backend vllm reads no images. Start `vllm serve` on each model, and give --url.")
         super().__init__(name)
         os.environ.update(ENVIRONMENT | os.environ)
         from vllm import LLM
