@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 
@@ -13,6 +14,11 @@ from vocabx_hf.publish.rendering import write_report
 
 settings.register_profile("quick", max_examples=100, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
+
+
+def pytest_collection_finish():
+    """Each trainer collects garbage, which would otherwise walk all that torch and transformers made on import."""
+    gc.freeze()
 
 
 @pytest.fixture
@@ -61,6 +67,16 @@ def own_splits(monkeypatch):
     """Batches still pass through the resplitting, which changes none."""
     monkeypatch.setattr("vocabx_hf.training.splits.batches.STRIPPED_BATCHES", 0)
     monkeypatch.setattr("vocabx_hf.training.splits.sequences.CUT_EXAMPLES", 0)
+
+
+@pytest.fixture
+def bench_in_process(monkeypatch):
+    """`bench` gives each model a process, which takes longer to start than a tiny model does to answer."""
+    from vocabx_hf.measure.backends.with_transformers import TransformersBackend
+
+    monkeypatch.setattr(
+        "vocabx_hf.measure.backends.worker.Worker", lambda name, engine, _: TransformersBackend(name, engine)
+    )
 
 
 @pytest.fixture

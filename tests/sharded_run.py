@@ -19,6 +19,7 @@ from trainers import config, losses, sft
 
 from vocabx_hf import VocabXCallback
 from vocabx_hf.publish import plots
+from vocabx_hf.training.splits import batches, sequences
 
 GPU = torch.cuda.is_available()
 IDS = torch.arange(600, 640)[None]
@@ -74,6 +75,7 @@ def on_cpus(kind):
 if __name__ == "__main__":
     base, folder, kind, *cases = sys.argv[1:]
     plots.draw = lambda *_: "<svg/>"
+    batches.STRIPPED_BATCHES = sequences.CUT_EXAMPLES = 0  # Other splits are drawn by batch, and the batches differ.
     if not GPU:
         on_cpus(kind)
     for case in cases:

@@ -47,7 +47,7 @@ def test_a_python_snippet_runs(code, base_folder, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("code", snippets("sh"))
-def test_a_shell_snippet_runs(code, vocabx, base_folder, adapted_folder, tmp_path, monkeypatch):
+def test_a_shell_snippet_runs(code, vocabx, base_folder, adapted_folder, tmp_path, monkeypatch, bench_in_process):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(adapted_folder, "DIR")
     Path("DIR/vocabx_prices.json").write_text('{"assistant": 30}')

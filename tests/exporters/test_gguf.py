@@ -108,7 +108,7 @@ def test_a_gemma_of_sliding_layers_alone_is_refused_since_llama_cpp_crashes_on_i
     tokenizer = toys.tokenizer("gemma")
     toys.model(tokenizer, "gemma3_text").save_pretrained(tmp_path / "gemma")
     tokenizer.save_pretrained(tmp_path / "gemma")
-    code, _, err = export(folder=tmp_path / "gemma")
+    code, _, err = export(folder=tmp_path / "gemma", data=())
     assert (code, "full_attention" in err) == (2, True)
 
 

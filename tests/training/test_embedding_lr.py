@@ -58,7 +58,8 @@ def test_a_step_moves_the_new_logits_as_far_whatever_the_hidden_states_scale_and
         norm.bias += mean
         head.weight -= head.weight.mean(dim=1, keepdim=True)  # So the mean alone changes no logit.
     trainer = trainer_for(tmp_path, model, tokenizer, learning_rate=1e-3)
-    new = [i for token, i in tokenizer.get_vocab().items() if token not in toys.tokenizer().get_vocab()]
+    old = toys.tokenizer().get_vocab()
+    new = [i for token, i in tokenizer.get_vocab().items() if token not in old]
     hidden = model.base_model(torch.tensor([trainer.train_dataset[0]["input_ids"]])).last_hidden_state[0].detach()
     before = head.weight[new].detach().clone()
     trainer.train()

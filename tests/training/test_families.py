@@ -87,7 +87,8 @@ def ids_in_oldest_transformers(folder, texts):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_a_family_goes_from_the_callback_to_a_folder_that_stock_loaders_read(case, tmp_path):
+def test_a_family_goes_from_the_callback_to_a_folder_that_stock_loaders_read(case, tmp_path, own_splits):
+    """So tiny a model can learn one split of its answer in these few steps, and not all."""
     name, model_type, changes, keywords, with_small = CASES[case]
     tokenizer = real.tokenizer(name)
     if "added special" in case:
@@ -100,7 +101,7 @@ def test_a_family_goes_from_the_callback_to_a_folder_that_stock_loaders_read(cas
     stops = tokenizer.convert_ids_to_tokens(torch.tensor(model.generation_config.eos_token_id).flatten().tolist())
 
     rows = make_rows(tokenizer, keywords, with_small)
-    args = config(tmp_path, max_steps=60, learning_rate=2e-2, logging_steps=60)
+    args = config(tmp_path, max_steps=60, learning_rate=1e-2, logging_steps=60)
     trainer = sft(model, tokenizer, rows, args, callbacks=[VocabXCallback(vocab_size=2048)])
     new_ids = tokenizer.get_vocab()
     kept = [token for token in new_ids if old_ids.get(token, 1e9) < old_logits.shape[-1]]

@@ -102,7 +102,7 @@ def test_the_callback_trains_the_new_rows_at_their_own_rate_and_scores_with_the_
     assert_sees(tmp_path)
 
 
-def test_the_commands_use_the_images_or_refuse(base, base_folder, vocabx, tmp_path):
+def test_the_commands_use_the_images_or_refuse(base, base_folder, vocabx, tmp_path, bench_in_process):
     rows = []
     for i, (image, answer) in enumerate(map(example, range(40))):
         image.save(tmp_path / f"{i}.png")

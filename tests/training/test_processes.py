@@ -11,6 +11,7 @@ from pathlib import Path
 
 import checkpointed_run
 import pytest
+from trainers import no_plots  # noqa: F401
 
 from vocabx_hf import VocabXError
 from vocabx_hf.publish.verify import assert_valid
@@ -38,7 +39,8 @@ def test_resuming_after_a_kill_gives_the_same_losses_and_the_same_best_model(kin
         tmp_path / "a", kind, "resume", vocab_size=640, max_macros=3
     )  # Not what it began with.
     assert resumed == checkpointed_run.run(tmp_path / "b", kind, "whole")
-    assert resumed["final"] == resumed["losses"][2] != resumed["losses"][-1]
+    best, last = resumed["losses"][2], resumed["losses"][-1]
+    assert abs(resumed["final"] - best) < abs(resumed["final"] - last) / 3  # Calibration moves it a little.
     assert_valid(tmp_path / "a")
 
 
@@ -60,11 +62,13 @@ def test_one_rank_builds_the_vocabulary_and_all_end_with_equal_weights(kind, tmp
 @pytest.mark.parametrize("name", ["full_finetune.py", "lora.py", "multi_process.py"])
 def test_each_example_leaves_a_sound_folder(name, base_folder, data_file, tmp_path, monkeypatch):
     monkeypatch.setenv("HF_DATASETS_OFFLINE", "1")
+    monkeypatch.setattr("datasets.config.HF_HUB_OFFLINE", True)
     arguments = [EXAMPLES / name, base_folder, data_file, tmp_path]
     if name == "multi_process.py":
         launch(*arguments)
     else:
-        subprocess.run([sys.executable, *arguments], check=True)
+        monkeypatch.setattr(sys, "argv", list(map(str, arguments)))
+        runpy.run_path(EXAMPLES / name, run_name="__main__")
     assert_valid(tmp_path)
 
 

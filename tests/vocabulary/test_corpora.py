@@ -29,5 +29,5 @@ def test_essays_take_60_percent_fewer_answer_tokens_and_every_grade_is_its_own_t
     report, rows = build(vocabx, "essays_pt", tmp_path)
     assert saving(report["tokens"]["fields"]["assistant"]) >= 0.6
     tokenizer = AutoTokenizer.from_pretrained(tmp_path)
-    for answer in (row["messages"][-1]["content"] for row in rows):
+    for answer in (row.messages[-1]["content"] for row in rows):
         assert [piece for piece in split_text(tokenizer, answer) if piece.isdigit()] == re.findall(r"\d+", answer)

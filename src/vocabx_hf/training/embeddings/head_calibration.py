@@ -6,7 +6,8 @@ answers, under which the likeliest token is the one that choosing piece by piece
 
 1. Run the model, and keep its likeliest tokens at each place.
 2. Fit the biases to the labels. That undoes any earlier calibration, so calibrating twice is calibrating once.
-3. Move each group's probability onto the token that choosing piece by piece reaches, and fit the biases to that.
+3. Move each group's probability onto the token that choosing piece by piece reaches. Fit the biases so that
+   each macro wins as often as it then does.
 4. Fold the biases into the head's rows, along a direction that every hidden state has about equally much of.
 """
 
@@ -49,7 +50,11 @@ GO_ON_RATIO = 0.25
 _MIN_PROBABILITY = 1e-3
 # One sighting says too little about a token. The slack keeps a bias finite where a token should never or always win.
 _MIN_SIGHTINGS, _HALF_A_USE = 2, 0.5
-_N_ITERATIONS = 100
+# Greedy decoding is sampling at a temperature of 0. The fit counts wins at this one, where they still change smoothly
+# with a bias. At 1 it would match probabilities alone, and a macro that is often a close second would never be written.
+_NEARLY_GREEDY = 0.3
+# The fit ends when no bias moves by this much, in logits.
+_MAX_ITERATIONS, _SETTLED = 100, 1e-3
 # A fit that would move the average use by less, in logits, has found the head calibrated already.
 _NO_CHANGE = 0.05
 # Keeps the direction short, since in a tied model it changes the input embeddings too.
@@ -113,7 +118,8 @@ def calibrate(model: Model, processor: Processor, examples: Sequence[Example], *
     bias = _fit(sample, sightings, sightings.sqrt(), fitted)  # A count is uncertain by its root.
     if not undo:
         targets = _piecewise_counts(sample.ids, _biased(sample, bias), pieces, n_rows)
-        bias = _fit(sample, targets, _HALF_A_USE, fitted)
+        sharpened = sample._replace(probabilities=_sharpened(sample.probabilities))
+        bias = _NEARLY_GREEDY * _fit(sharpened, targets, _HALF_A_USE, fitted)
 
     if (bias.abs() * sightings).sum() > _NO_CHANGE * sightings[fitted].sum():
         add_to_head(model, fitted.nonzero()[:, 0], bias[fitted, None].float() * sample.direction)
@@ -176,35 +182,41 @@ def _biased(sample: _Sample, bias: torch.Tensor) -> torch.Tensor:
     return weights / (weights.sum(dim=1, keepdim=True) + others)
 
 
+def _sharpened(probabilities: torch.Tensor) -> torch.Tensor:
+    return (probabilities.log() / _NEARLY_GREEDY).softmax(dim=-1)
+
+
 def _fit(sample: _Sample, counts: torch.Tensor, slack: torch.Tensor | float, fitted: torch.Tensor) -> torch.Tensor:
     """The least biases under which each fitted token is expected within `slack` of its count, by iterative scaling.
 
     So a token that the model is sure of and right about, as most of a JSON answer's are, is left alone.
     """
     bias = torch.zeros_like(counts)
-    for _ in range(_N_ITERATIONS):
+    for _ in range(_MAX_ITERATIONS):
         expected = torch.bincount(sample.ids.flatten(), _biased(sample, bias).flatten(), len(counts)).clamp(min=1e-9)
         unbiased = expected / bias.exp()
         wanted = unbiased.clamp(min=counts - slack, max=counts + slack)
-        bias[fitted] = (wanted / unbiased).log()[fitted]
+        last, bias = bias, torch.where(fitted, (wanted / unbiased).log(), 0)
+        if (bias - last).abs().max() < _SETTLED:
+            break
     return bias
 
 
 def _piecewise_counts(
     ids: torch.Tensor, probabilities: torch.Tensor, pieces: Mapping[int, tuple[int, ...]], n_rows: int
 ) -> torch.Tensor:
-    """How often each token would be written, were each group's probability all on the token that its walk reaches."""
+    """How often each token would win, were each group's probability all on the token that its walk reaches."""
     counts = [0.0] * n_rows
     for row_ids, row in zip(ids.tolist(), probabilities.tolist(), strict=True):
         groups = defaultdict(list)
         for i, probability in zip(row_ids, row, strict=True):
-            if probability < _MIN_PROBABILITY:
-                counts[i] += probability
-            else:
+            if probability >= _MIN_PROBABILITY:
                 spelt = pieces.get(i, (i,))
                 groups[spelt[0]].append(_Option(i, spelt, probability))
-        for group in groups.values():
-            counts[_walk(group)] += sum(option.probability for option in group)
+        weights = {_walk(group): _mass(group) ** (1 / _NEARLY_GREEDY) for group in groups.values()}
+        total = sum(weights.values())
+        for i, weight in weights.items():
+            counts[i] += weight / total
     return torch.tensor(counts, dtype=torch.float64)
 
 
