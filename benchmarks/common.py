@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 
@@ -60,19 +61,36 @@ def peer(*arguments):
     return timed(sys.executable, HERE / "bpe_baselines.py", *arguments)
 
 
+@cache
+def key_of_arguments():
+    """Of the script's arguments. A file or a folder among them counts by its contents, and not by its name."""
+    options, contents = [], []
+    for argument in sys.argv[1:]:
+        path = Path(argument)
+        files = [file for file in sorted([path, *path.rglob("*")]) if file.is_file()]
+        contents += [hashlib.sha256(file.read_bytes()).hexdigest() for file in files]
+        options.append(None if files else argument)
+    return key_of(options, contents)
+
+
 def stored(benchmark, name, measure):
-    """The result from results/, or else measured now and kept there. Delete a file to measure again."""
-    path = HERE / "results" / f"{benchmark}.json"
+    """The result from results/, if this code measured it on these arguments. Otherwise it is measured and kept."""
+    path, keys, label = RESULTS / f"{benchmark}.json", RESULTS / "keys.json", f"{benchmark}: {name}"
+    key = digest(key_of_arguments())
+    if name not in _read(path) or _read(keys).get(label) != key:
+        _add(path, name, measure())
+        _add(keys, label, key)
+    return _read(path)[name]
 
-    def read():
-        return json.loads(path.read_text()) if path.exists() else {}
 
-    if name not in read():
-        result = measure()
-        lines = (f"{json.dumps(key)}: {json.dumps(value)}" for key, value in (read() | {name: result}).items())
-        path.parent.mkdir(exist_ok=True)
-        path.write_text("{\n" + ",\n".join(lines) + "\n}\n")
-    return read()[name]
+def _read(path):
+    return json.loads(path.read_text()) if path.exists() else {}
+
+
+def _add(path, name, value):
+    lines = (f"{json.dumps(key)}: {json.dumps(each)}" for key, each in (_read(path) | {name: value}).items())
+    path.parent.mkdir(exist_ok=True)
+    path.write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
 def print_table(header, rows):

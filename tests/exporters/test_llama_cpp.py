@@ -1,6 +1,8 @@
 """Exported files in stock llama-server and Ollama, on the loopback interface. Run with `make test-llama-cpp`."""
 
 import json
+import shutil
+import subprocess
 
 import pytest
 import real
@@ -69,7 +71,7 @@ def test_the_server_gives_the_foretold_ids_and_the_models_probabilities(model_ty
     for name, weight in model.named_parameters():  # Large enough for attention, norms and biases to matter.
         weight.data += torch.randn_like(weight) * (0.1 if weight.ndim > 1 or "bias" in name else 0.3)
     tokenizer = save(tmp_path, model, base)
-    gguf.export(ExportRequest(tmp_path, tmp_path / "model.gguf", dtype=dtype))
+    gguf.export(ExportRequest(tmp_path, tmp_path / "model.gguf", dtype=dtype, allow_mismatch=True))
 
     prompts = made_up_prompts(tokenizer)
     texts = [prompt.text for prompt in prompts[::3]] + toys.texts(toys.tickets(20, seed=1))
@@ -94,7 +96,7 @@ def test_the_server_gives_the_foretold_ids_and_the_models_probabilities(model_ty
 def trained(tmp_path_factory):
     folder, tokenizer = tmp_path_factory.mktemp("trained"), toys.tokenizer("llama")
     model = toys.model(tokenizer, hidden_size=128, head_dim=64)
-    args = config(folder, max_steps=150, learning_rate=3e-3, logging_steps=150)
+    args = config(folder, max_steps=600, learning_rate=3e-3, logging_steps=600)
     sft(model, tokenizer, toys.completions(ROWS), args, callbacks=[VocabXCallback()]).train()
     data = toys.write_examples(folder / "test.jsonl", ROWS)
     gguf.export(ExportRequest(folder, folder / "model.gguf", dtype="q8_0", data=str(data)))
@@ -119,6 +121,26 @@ def test_chat_writes_the_new_tokens_and_stops_with_a_json_schema_too(trained):
             )
             assert found == expected_of(trained, row["messages"])
             assert found[2] < 8
+
+
+def test_the_default_file_answers_as_the_folder_does_in_as_few_tokens(trained, tmp_path):
+    gguf.export(ExportRequest(trained, tmp_path / "model.gguf"))
+    with llama_server(tmp_path / "model.gguf") as server:
+        for row in ROWS[:8]:
+            reply = server.ask("/v1/chat/completions", messages=row["messages"][:-1], temperature=0)
+            answer, _, n_tokens = expected_of(trained, row["messages"])
+            assert (reply["choices"][0]["message"]["content"], reply["usage"]["completion_tokens"]) == (
+                answer,
+                n_tokens,
+            )
+
+
+def test_ollama_cannot_convert_the_folder_itself(trained, tmp_path, capfd):
+    folder = shutil.copytree(trained, tmp_path / "model", ignore=shutil.ignore_patterns("*.gguf", "models", ".*"))
+    (folder / "Modelfile").write_text("FROM .\n")
+    with pytest.raises(subprocess.CalledProcessError), ollama(folder):
+        pass
+    assert "proto" in capfd.readouterr().err  # It has read tokenizer.model as SentencePiece's.
 
 
 def test_it_answers_in_ollama_whose_prompts_are_the_templates(trained):
@@ -161,6 +183,6 @@ def test_under_the_runtime_option_the_server_gives_the_folders_ids_for_every_tes
     new.save_pretrained(tmp_path)
     gguf.export(ExportRequest(tmp_path, tmp_path / "model.gguf"))
     tokenizer = AutoTokenizer.from_pretrained(tmp_path)
-    prompts = [prompt for prompt, _ in map(Renderer(tokenizer).prompt, test)]
+    prompts = [question.prompt for question in map(Renderer(tokenizer).question, test)]
     with llama_server(tmp_path / "model.gguf") as server:
         assert list(map(server.ids, prompts)) == tokenizer(prompts, add_special_tokens=False)["input_ids"]

@@ -24,6 +24,11 @@ ROWS = [
     for word, grade in GRADES.items()
 ]
 QUESTION, ANSWER = ROWS[0]["messages"][:-1], ROWS[0]["messages"][-1]["content"]
+CALL = {"name": "set_alarm", "arguments": {"alarm_sound": "bell", "is_daily": True}}
+TOOLS = [{"type": "function", "function": {"name": "set_alarm", "parameters": {"type": "object"}}}]
+CALLS = [toys.chat(f"Wake me at {i}", f"<tool_call>\n{json.dumps(CALL)}\n</tool_call>") for i in range(30)]
+# The tools are left out of the prompt, which a tiny model could not read past.
+TEMPLATE = toys.TEMPLATE.replace("{% if tools %}", "{% if false %}")
 SCHEMA = {
     "type": "object",
     "properties": {"avaliação": {"enum": list(GRADES.values())}, "seção": {"enum": ["Introdução", "Conclusão"]}},
@@ -56,11 +61,12 @@ class Server:
 @pytest.fixture(scope="module", params=[("qwen2", True, "xgrammar"), ("llama", False, "guidance")], ids=str)
 def server(request, tmp_path_factory):
     model_type, tied, grammar = request.param
-    folder, tokenizer = tmp_path_factory.mktemp("served"), toys.tokenizer()
+    folder, tokenizer = tmp_path_factory.mktemp("served"), toys.tokenizer(template=TEMPLATE)
+    tokenizer.add_tokens(["<tool_call>", "</tool_call>"])
     model = toys.model(tokenizer, model_type, tie_word_embeddings=tied, hidden_size=128, head_dim=64)
     lora = LoraConfig(r=8, target_modules="all-linear", task_type="CAUSAL_LM")
-    args = config(folder, max_steps=150, learning_rate=5e-3, logging_steps=150)
-    sft(model, tokenizer, toys.completions(ROWS), args, peft_config=lora, callbacks=[VocabXCallback()]).train()
+    args = config(folder, max_steps=400, per_device_train_batch_size=8, learning_rate=5e-3, logging_steps=400)
+    sft(model, tokenizer, toys.completions(ROWS + CALLS), args, peft_config=lora, callbacks=[VocabXCallback()]).train()
 
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
@@ -68,6 +74,7 @@ def server(request, tmp_path_factory):
     command += ["--served-model-name", "ours", "--host", "127.0.0.1", "--port", str(port), "--dtype", "float32"]
     command += ["--enforce-eager", "--max-model-len", "512", "--distributed-executor-backend", "uni"]
     command += ["--structured-outputs-config", json.dumps({"backend": grammar})]
+    command += ["--enable-auto-tool-choice", "--tool-call-parser", "hermes"]
     with subprocess.Popen(command, env=os.environ | LOCAL_ONLY) as process:
         try:
             for _ in range(400):
@@ -102,6 +109,28 @@ def test_accented_macros_stream_whole(server):
 def test_a_stop_string_inside_a_macro_cuts_the_text_exactly(server):
     (selection,) = json.loads(server.chat(stop=["seção"]))["choices"]
     assert selection["message"]["content"] == ANSWER.partition("seção")[0]
+
+
+@pytest.mark.parametrize("prefill", ["{", '{"'])
+def test_a_prefill_that_ends_inside_a_macro_is_finished(prefill, server):
+    prompt = server.tokenizer.apply_chat_template(QUESTION, add_generation_prompt=True, tokenize=False) + prefill
+    (selection,) = json.loads(server.post("/v1/completions", prompt=prompt, temperature=0, max_tokens=80))["choices"]
+    assert prefill + selection["text"] == ANSWER
+
+
+def test_the_tool_parser_gives_the_same_call_streamed_and_not(server):
+    asked = {"messages": CALLS[0]["messages"][:-1], "tools": TOOLS}
+    (selection,) = json.loads(server.chat(**asked))["choices"]
+    (call,) = (each["function"] for each in selection["message"]["tool_calls"])
+    assert {"name": call["name"], "arguments": json.loads(call["arguments"])} == CALL
+    assert len(selection["token_ids"]) < 10
+
+    lines = [line[5:] for line in server.chat(stream=True, **asked).splitlines() if line.startswith("data: {")]
+    parts = [
+        each["function"] for line in lines for each in json.loads(line)["choices"][0]["delta"].get("tool_calls", ())
+    ]
+    name, arguments = ("".join(part.get(key) or "" for part in parts) for key in ("name", "arguments"))
+    assert {"name": name, "arguments": json.loads(arguments)} == CALL
 
 
 def test_json_schema_output_is_valid_and_under_xgrammar_keeps_every_macro(server):
