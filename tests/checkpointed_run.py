@@ -1,4 +1,7 @@
-"""A run with checkpoints, for tests that need it in a process of its own. Usage: FOLDER full|lora whole|kill|resume"""
+"""A run with checkpoints, for tests that need it in a process of its own. Usage: FOLDER KIND MODE
+
+KIND is full, lora or renamed. MODE is whole, kill or resume.
+"""
 
 import hashlib
 import json
@@ -17,6 +20,9 @@ from transformers import TrainerCallback
 from vocabx_hf import VocabXCallback
 from vocabx_hf.vocabulary.learner import Learner
 
+# Its head has another name on disk than in the model.
+RENAMED = {"model_type": "gpt_neox", "tie_word_embeddings": False}
+
 
 class Kill(TrainerCallback):
     def on_step_end(self, args, state, control, **_):
@@ -30,7 +36,7 @@ def run(folder, kind, mode, **options):
     best = {"load_best_model_at_end": True, "metric_for_best_model": "loss", "greater_is_better": True}
     args = config(folder, max_steps=6, save_strategy="steps", save_steps=2, eval_strategy="steps", eval_steps=2, **best)
     trainer = sft(
-        toys.model(tokenizer),
+        toys.model(tokenizer, **(RENAMED if kind == "renamed" else {})),
         tokenizer,
         toys.tickets(60),
         args,

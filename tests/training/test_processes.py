@@ -31,7 +31,7 @@ def launch(script, *arguments):
     subprocess.run(command, env=os.environ | loopback, check=True, timeout=300)
 
 
-@pytest.mark.parametrize("kind", ["full", "lora"])
+@pytest.mark.parametrize("kind", ["renamed", "lora"])
 def test_resuming_after_a_kill_gives_the_same_losses_and_the_same_best_model(kind, tmp_path):
     killed = subprocess.run([sys.executable, checkpointed_run.__file__, tmp_path / "a", kind, "kill"])
     assert killed.returncode == -signal.SIGKILL

@@ -37,7 +37,7 @@ from vocabx_hf.training.embeddings.head_rows import head_trains
 from vocabx_hf.training.embeddings.learning_rate import EmbeddingLrCallback
 from vocabx_hf.training.saving.adapters import AdapterSaver
 from vocabx_hf.training.saving.outputs import Outputs
-from vocabx_hf.training.saving.resume import adopt_checkpoint
+from vocabx_hf.training.saving.resume import adopt_checkpoint, load_renamed_weights
 from vocabx_hf.training.splits.batches import BatchResplitter
 from vocabx_hf.training.swap import Swap
 
@@ -155,6 +155,7 @@ def _prepare(trainer: AnyTrainer, run: Run, resume_from: str | bool | None) -> N
     checkpoint = Path(found) if isinstance(found, (str, Path)) else None
     if checkpoint and checkpoint.is_dir():
         adopt_checkpoint(checkpoint, trainer, swap)
+        load_renamed_weights(checkpoint, trainer)
     checks.check_other_models(trainer)
 
     swap.before = None
@@ -177,6 +178,8 @@ def _prepare(trainer: AnyTrainer, run: Run, resume_from: str | bool | None) -> N
 
 def _finish(trainer: AnyTrainer, run: Run, start: float) -> None:
     try:
+        if trainer.args.load_best_model_at_end and trainer.state.best_model_checkpoint:
+            load_renamed_weights(Path(trainer.state.best_model_checkpoint), trainer)
         _calibrate(trainer, run.swap)
     finally:  # Hours of training are saved, whatever else fails.
         if run.swap.report:

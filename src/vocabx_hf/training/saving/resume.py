@@ -10,8 +10,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from safetensors import safe_open
+
 from vocabx_hf.errors import VocabXError
 from vocabx_hf.hints import AnyTrainer, DataSet
+from vocabx_hf.model.hardware import is_sharded
 from vocabx_hf.model.remap import undo_swap, unwrapped
 from vocabx_hf.progress import warn
 from vocabx_hf.tokenizer.loading import repo_config
@@ -40,6 +43,23 @@ def adopt_checkpoint(checkpoint: Path, trainer: AnyTrainer, swap: Swap) -> None:
     if rewraps:
         swap.request.whole |= whole
         lora.train_embeddings(trainer, swap.tokenizer, swap.request)
+
+
+def load_renamed_weights(checkpoint: Path, trainer: AnyTrainer) -> None:
+    """Load the weights that `Trainer` would pass over, with only a line in its log.
+
+    Some families' weights have other names on disk than in the model, as Pythia's head does. `from_pretrained` renames
+    them, and `Trainer` does not, so the new tokens' rows would go back to how they started.
+    """
+    model, stored = trainer.model, set()
+    if model is not unwrapped(model) or is_sharded(trainer):  # These are restored by PEFT, FSDP or DeepSpeed.
+        return
+    for path in checkpoint.glob("model*.safetensors"):
+        with safe_open(path, "pt") as file:
+            stored.update(file.keys())
+    if stored - model.state_dict().keys():
+        saved = type(model).from_pretrained(checkpoint, dtype=model.dtype)
+        model.load_state_dict(saved.state_dict())
 
 
 def _check_can_adopt(checkpoint: Path, theirs: Mapping[str, Any], trainer: AnyTrainer, swap: Swap) -> None:
