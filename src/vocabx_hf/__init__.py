@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from vocabx_hf.training.sft_trainer import VocabXSFTTrainer, make_sft_trainer
     from vocabx_hf.vocabulary.trainer import VocabXTokenizerTrainer
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "Prices",
     "VocabXCallback",

@@ -66,8 +66,10 @@ def hub(monkeypatch, tmp_path):
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", True)
         monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(tmp_path / "no token"))
+        gc.unfreeze()  # Frozen objects are not listed.
         for client in (found for found in gc.get_objects() if type(found) is HfApi):
             monkeypatch.setattr(client, "endpoint", server.url)
+        gc.freeze()
         monkeypatch.setattr(socket, "getaddrinfo", loopback_only(socket.getaddrinfo))
         monkeypatch.setattr(publishing, "RETRY_SECONDS", (0, 0))
         yield server
