@@ -3,7 +3,6 @@
 import json
 import os
 import runpy
-import shutil
 import signal
 import socket
 import subprocess
@@ -32,7 +31,7 @@ def launch(script, *arguments):
     subprocess.run(command, env=os.environ | loopback, check=True, timeout=300)
 
 
-@pytest.mark.parametrize("kind", ["full", "lora"])
+@pytest.mark.parametrize("kind", ["full", "lora", "renamed"])
 def test_resuming_after_a_kill_gives_the_same_losses_and_the_same_best_model(kind, tmp_path):
     killed = subprocess.run([sys.executable, checkpointed_run.__file__, tmp_path / "a", kind, "kill"])
     assert killed.returncode == -signal.SIGKILL
@@ -43,15 +42,6 @@ def test_resuming_after_a_kill_gives_the_same_losses_and_the_same_best_model(kin
     best, last = resumed["losses"][2], resumed["losses"][-1]
     assert abs(resumed["final"] - best) < abs(resumed["final"] - last) / 3  # Calibration moves it a little.
     assert_valid(tmp_path / "a")
-
-
-def test_a_head_with_another_name_on_disk_is_restored_to_resume_and_as_the_best_model(tmp_path):
-    whole = checkpointed_run.run(tmp_path, "renamed", "whole")
-    for step in (4, 6):
-        shutil.rmtree(tmp_path / f"checkpoint-{step}")
-    resumed = checkpointed_run.run(tmp_path, "renamed", "resume")
-    assert resumed["losses"][3] == whole["losses"][3]  # The first step after the checkpoint.
-    assert resumed["weights"] == whole["weights"]
 
 
 def test_a_controls_checkpoint_is_refused(tmp_path):

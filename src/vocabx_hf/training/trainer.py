@@ -155,7 +155,6 @@ def _prepare(trainer: AnyTrainer, run: Run, resume_from: str | bool | None) -> N
     checkpoint = Path(found) if isinstance(found, (str, Path)) else None
     if checkpoint and checkpoint.is_dir():
         adopt_checkpoint(checkpoint, trainer, swap)
-        load_renamed_weights(checkpoint, trainer)
     checks.check_other_models(trainer)
 
     swap.before = None
@@ -171,6 +170,8 @@ def _prepare(trainer: AnyTrainer, run: Run, resume_from: str | bool | None) -> N
     if not (new_ids(trainer.model) or checkpoint or is_sharded(trainer)):
         _calibrate(trainer, swap, undo=True)
     run.embedding_lr.prepare(checkpoint)
+    if checkpoint and checkpoint.is_dir():  # Only now: the rates are measured on the first weights.
+        load_renamed_weights(checkpoint, trainer)
     if swap.teacher:
         run.loss = DistillationLoss(trainer, swap.teacher, swap.tokenizer)
         run_and_gather(run.loss.compute_ahead)
