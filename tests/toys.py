@@ -168,3 +168,7 @@ def parsed(rows):
 
 def rows_of(examples):
     return [example.to_row() for example in examples]
+
+
+def contents(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}

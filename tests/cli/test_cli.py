@@ -10,6 +10,7 @@ import torch
 import toys
 import yaml
 from safetensors.torch import load_file
+from toys import contents
 from transformers import AutoTokenizer
 
 from vocabx_hf.publish import rendering
@@ -20,10 +21,6 @@ from vocabx_hf.training.recipes import adapt
 @pytest.fixture
 def job(base_folder, data_file):
     return ["--model", base_folder, "--data", data_file]
-
-
-def contents(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
 def test_build_writes_a_tokenizer_and_its_report_and_prints_one_line(vocabx, job, tmp_path):

@@ -2,21 +2,16 @@
 
 import json
 import shutil
-from pathlib import Path
 
 import pytest
 import toys
+from toys import contents
 from trainers import no_plots  # noqa: F401
 
-from vocabx_hf.folders import guards, writing
+from vocabx_hf.folders import guards
 from vocabx_hf.measure import evaluation
-from vocabx_hf.publish import rendering
 
 CANARIES = ("Zyxwvut", "canary_key", "CanaryLabel", "jane.roe@example.com")
-
-
-def contents(folder):
-    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 @pytest.fixture(scope="module")
@@ -63,47 +58,3 @@ def test_a_second_run_into_a_busy_folder_and_a_rate_of_0_are_refused(adapt, tmp_
     with guards.claimed(tmp_path / "out"):
         assert "Another run is writing" in adapt()[2]
     assert "nothing is learnt" in adapt("--learning-rate", 0)[2]
-
-
-COMMANDS = {
-    "build": "build --model {base} --data {data} -o {out} --overwrite",
-    "adapt": "adapt --model {base} --data {data} -o {out} --epochs 0.05 --overwrite",
-    "distill": "distill --model {base} --data {data} -o {out} --epochs 0.05 --max-new-tokens 2 --overwrite",
-    "repair": "repair {out} --from {adapted}",
-    "evaluate": "evaluate --control {base} --adapted {out} --data {data} --max-new-tokens 2",
-}
-
-
-@pytest.mark.parametrize("command", COMMANDS)
-def test_a_kill_or_a_full_disk_leaves_the_old_folder_or_the_new_one(
-    command, vocabx, base_folder, adapted_folder, tmp_path, monkeypatch
-):
-    out = shutil.copytree(adapted_folder, tmp_path / "out")
-    (out / "notes.txt").write_text("Mine")
-    data = toys.write_examples(tmp_path / "d.jsonl", toys.tickets(30))
-    words = COMMANDS[command].format(base=base_folder, data=data, out=out, adapted=adapted_folder).split()
-    old = contents(out)
-
-    def fail(*_):
-        raise RuntimeError("I/O error: No space left on device (os error 28)")
-
-    with monkeypatch.context() as patch:
-        patch.setattr(rendering, "write_card", fail)
-        code, _, error = vocabx(*words)
-    assert (code, "The disk is full" in error, contents(out)) == (2, True, old)
-
-    # What the folder holds just before each step that changes a file is what a kill there would leave.
-    left = []
-    for holder, name in (
-        (Path, "rename"),
-        (Path, "replace"),
-        (Path, "unlink"),
-        (writing.os, "link"),
-        (shutil, "rmtree"),
-    ):
-        step = getattr(holder, name)
-        monkeypatch.setattr(holder, name, lambda *a, step=step, **k: left.append(contents(out)) or step(*a, **k))
-    assert vocabx(*words)[0] in (0, 1)
-    new = contents(out)
-    assert len(left) > 5 and new != old and new[Path("notes.txt")] == b"Mine"
-    assert all(state in (old, new) for state in left)

@@ -24,14 +24,20 @@ _KEYSTONES = ("config.json", "adapter_config.json", "tokenizer_config.json", "to
 _AT_WORKING_DIRECTORY, _RENAME_EXCHANGE = -100, 2
 
 
-def atomic_write(path: Path, text: str) -> None:
-    """A full disk or a kill leaves the file as it was."""
+@contextmanager
+def replacing_file(path: Path) -> Iterator[Path]:
+    """Yield a draft, which takes the file's place if the block succeeds. A full disk or a kill leaves the old file."""
     draft = path.with_name(f".{path.name}.part")
     try:
-        draft.write_bytes(text.encode())
+        yield draft
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def atomic_write(path: Path, text: str) -> None:
+    with replacing_file(path) as draft:
+        draft.write_bytes(text.encode())
 
 
 @contextmanager

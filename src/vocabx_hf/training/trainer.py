@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Any
 import torch
 from huggingface_hub import CommitInfo
 from transformers import TrainerCallback
-from transformers.trainer_utils import get_last_checkpoint
 from trl import SFTTrainer
 
 from vocabx_hf.corpus.examples.example import Example
@@ -37,7 +36,7 @@ from vocabx_hf.training.embeddings.head_rows import head_trains
 from vocabx_hf.training.embeddings.learning_rate import EmbeddingLrCallback
 from vocabx_hf.training.saving.adapters import AdapterSaver
 from vocabx_hf.training.saving.outputs import Outputs
-from vocabx_hf.training.saving.resume import adopt_checkpoint, load_renamed_weights
+from vocabx_hf.training.saving.resume import adopt_checkpoint, checkpoint_to_resume, load_renamed_weights
 from vocabx_hf.training.splits.batches import BatchResplitter
 from vocabx_hf.training.swap import Swap
 
@@ -87,10 +86,11 @@ class VocabXMixin(_Stock):  # type: ignore[misc, valid-type]
         run = self.vocabx
         with ExitStack() as stack:
             run_on_main(lambda: stack.enter_context(claimed(run.outputs.folder)))
-            _prepare(self, run, resume_from_checkpoint)
+            checkpoint = checkpoint_to_resume(run.outputs.folder, resume_from_checkpoint)
+            _prepare(self, run, checkpoint)
             start = time.monotonic()
             try:
-                result = super().train(resume_from_checkpoint, *arguments, **keywords)
+                result = super().train(str(checkpoint) if checkpoint else None, *arguments, **keywords)
             finally:
                 run.embedding_lr.release()
                 if run.swap.teacher:
@@ -149,11 +149,9 @@ class VocabXMixin(_Stock):  # type: ignore[misc, valid-type]
         return run_on_main(lambda: outputs.push(commit_message, token, revision, private))
 
 
-def _prepare(trainer: AnyTrainer, run: Run, resume_from: str | bool | None) -> None:
+def _prepare(trainer: AnyTrainer, run: Run, checkpoint: Path | None) -> None:
     swap = run.swap
-    found = get_last_checkpoint(run.outputs.folder) if resume_from is True else resume_from
-    checkpoint = Path(found) if isinstance(found, (str, Path)) else None
-    if checkpoint and checkpoint.is_dir():
+    if checkpoint:
         adopt_checkpoint(checkpoint, trainer, swap)
     checks.check_other_models(trainer)
 
@@ -170,7 +168,7 @@ def _prepare(trainer: AnyTrainer, run: Run, resume_from: str | bool | None) -> N
     if not (new_ids(trainer.model) or checkpoint or is_sharded(trainer)):
         _calibrate(trainer, swap, undo=True)
     run.embedding_lr.prepare(checkpoint)
-    if checkpoint and checkpoint.is_dir():  # Only now: the rates are measured on the first weights.
+    if checkpoint:  # Only now: the rates are measured on the first weights.
         load_renamed_weights(checkpoint, trainer)
     if swap.teacher:
         run.loss = DistillationLoss(trainer, swap.teacher, swap.tokenizer)

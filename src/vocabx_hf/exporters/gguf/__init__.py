@@ -12,7 +12,8 @@ from vocabx_hf.exporters.gguf import modelfile
 from vocabx_hf.exporters.gguf.prompts import Prompt, made_up_prompts, read_prompts
 from vocabx_hf.exporters.gguf.splitting import Splitting, choose_splitting
 from vocabx_hf.folders import has_weights
-from vocabx_hf.folders.writing import atomic_write
+from vocabx_hf.folders.guards import claimed
+from vocabx_hf.folders.writing import replacing_file
 from vocabx_hf.hints import FastTokenizer
 from vocabx_hf.progress import warn
 from vocabx_hf.publish.verify import assert_valid
@@ -44,15 +45,15 @@ def export(request: ExportRequest) -> None:
     splitting = _splitting(tokenizer, prompts, request, bool(config.get(MANIFEST_KEY, {}).get(ANY_SPLIT_KEY)))
 
     model = load_model(str(folder), "auto")
+    text = modelfile.render(output.name, architecture, tokenizer, model.generation_config, splitting.adds_bos).encode()
+    beside = output.with_name(modelfile.NAME)
     output.parent.mkdir(parents=True, exist_ok=True)
-    draft = output.with_name(f".{output.name}.part")
-    try:
+    with claimed(output), replacing_file(beside) as text_draft, replacing_file(output) as draft:
+        text_draft.write_bytes(text)
         write_gguf(draft, architecture, model, tokenizer, splitting, dtype)
-        draft.replace(output)
-    finally:
-        draft.unlink(missing_ok=True)
-    text = modelfile.render(output.name, architecture, tokenizer, model.generation_config, splitting.adds_bos)
-    atomic_write(output.with_name(modelfile.NAME), text)
+        # Two files cannot change in one step. Without a Modelfile Ollama stops; with another model's it would not.
+        if beside.exists() and beside.read_bytes() != text:
+            beside.unlink()
 
 
 def _check_paths(request: ExportRequest) -> None:

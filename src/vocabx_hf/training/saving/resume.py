@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from safetensors import safe_open
+from transformers.trainer import TRAINER_STATE_NAME
 
 from vocabx_hf.errors import VocabXError
 from vocabx_hf.hints import AnyTrainer, DataSet
@@ -25,6 +26,25 @@ from vocabx_hf.training.collators import update_markers
 from vocabx_hf.training.embeddings import lora
 from vocabx_hf.training.inputs import TrainerInputs
 from vocabx_hf.training.swap import BeforeSwap, Swap, install_vocabulary
+
+
+def checkpoint_to_resume(folder: Path, asked: str | bool | None) -> Path | None:
+    """For True, the latest checkpoint that is whole. `Trainer` would take one that a kill or a full disk cut short."""
+    if not asked:
+        return None
+    if asked is not True:
+        if not Path(asked).is_dir():
+            raise VocabXError(f"{asked} is not a folder. Give resume_from_checkpoint a checkpoint's folder, or True.")
+        return Path(asked)
+    # The state is the last file that a checkpoint gets.
+    states = [path for path in folder.glob(f"checkpoint-*/{TRAINER_STATE_NAME}") if _is_whole(path)]
+    if not states:
+        raise VocabXError(f"{folder} holds no whole checkpoint to resume from. Leave out resume_from_checkpoint.")
+    return max((path.parent for path in states), key=lambda path: int(path.name.removeprefix("checkpoint-")))
+
+
+def _is_whole(state: Path) -> bool:
+    return state.parent.name.removeprefix("checkpoint-").isdigit() and state.read_bytes().endswith(b"\n}\n")
 
 
 def adopt_checkpoint(checkpoint: Path, trainer: AnyTrainer, swap: Swap) -> None:

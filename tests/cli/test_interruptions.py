@@ -1,0 +1,102 @@
+"""Every command that writes, killed at each of its steps and run on a full disk."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import toys
+from toys import contents
+from trainers import config, no_plots, sft  # noqa: F401
+
+from vocabx_hf import VocabXCallback, VocabXError
+from vocabx_hf.folders import writing
+from vocabx_hf.publish import rendering
+
+STORED = Path(__file__).parents[1] / "data" / "format_1"
+FULL_DISK = "I/O error: No space left on device (os error 28)"
+COMMANDS = {
+    "build": "build --model {base} --data {data} -o {out} --overwrite",
+    "adapt": "adapt --model {base} --data {data} -o {out} --epochs 0.05 --overwrite",
+    "distill": "distill --model {base} --data {data} -o {out} --epochs 0.05 --max-new-tokens 2 --overwrite",
+    "demo": "demo --model {base} --rows 10 -o {out} --no-control --overwrite",
+    "sft": "sft --model_name_or_path {base} --dataset_name {data.parent} --output_dir {out} --max_steps 1 "
+    "--save_strategy no --use_cpu --bf16 false --report_to none",
+    "merge": "export {stored}/adapter --format merged --base {stored}/swapped -o {out} --overwrite",
+    "calibrate": "calibrate {out} --data {stored}/examples.jsonl",
+    "repair": "repair {out} --from {adapted}",
+    "evaluate": "evaluate --control {base} --adapted {out} --data {data} --max-new-tokens 2",
+    "bench": "bench --control {base} --adapted {out} --data {data} --requests 1 --repeats 1 --max-tokens 2",
+}
+
+
+def fail(*_):
+    raise RuntimeError(FULL_DISK)
+
+
+def states_left_by_kills(folder, monkeypatch):
+    """What the folder holds just before each step that changes a file is what a kill there would leave."""
+    left = []
+    steps = (Path, "rename"), (Path, "replace"), (Path, "unlink"), (writing.os, "link"), (shutil, "rmtree")
+    for holder, name in steps:
+        step = getattr(holder, name)
+        monkeypatch.setattr(holder, name, lambda *a, step=step, **k: left.append(contents(folder)) or step(*a, **k))
+    return left
+
+
+@pytest.mark.usefixtures("bench_in_process")
+@pytest.mark.parametrize("command", COMMANDS)
+def test_the_folder_is_the_old_one_or_the_new_one(command, vocabx, base_folder, adapted_folder, tmp_path, monkeypatch):
+    out = shutil.copytree(STORED / "adapted" if command == "calibrate" else adapted_folder, tmp_path / "out")
+    (out / "notes.txt").write_text("Mine")
+    (tmp_path / "data").mkdir()
+    data = toys.write_examples(tmp_path / "data" / "train.jsonl", toys.tickets(30))
+    places = {"base": base_folder, "data": data, "out": out, "adapted": adapted_folder, "stored": STORED}
+    words, old = COMMANDS[command].format(**places).split(), contents(out)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(rendering, "write_card", fail)
+        code, _, error = vocabx(*words)
+    assert (code, "The disk is full" in error, contents(out)) == (2, True, old)
+
+    left = states_left_by_kills(out, monkeypatch)
+    assert vocabx(*words)[0] in (0, 1)
+    new = contents(out)
+    assert len(left) > 5 and new != old and new["notes.txt"] == b"Mine"
+    assert all(state in (old, new) for state in left)
+
+
+def test_a_gguf_file_is_whole_and_never_beside_another_models_modelfile(vocabx, base_folder, tmp_path, monkeypatch):
+    (tmp_path / "model.gguf").write_text("An older model")
+    (tmp_path / "Modelfile").write_text("Its template")
+    words = "export", base_folder, "--format", "gguf", "-o", tmp_path / "model.gguf", "--overwrite"
+    old = contents(tmp_path)
+
+    with monkeypatch.context() as patch:
+        patch.setattr("gguf.GGUFWriter.write_tensor_data", fail)
+        code, _, error = vocabx(*words)
+    assert (code, "The disk is full" in error, contents(tmp_path)) == (2, True, old)
+
+    left = states_left_by_kills(tmp_path, monkeypatch)
+    assert vocabx(*words)[0] == 0
+    new = contents(tmp_path)
+    whole = [(each["model.gguf"], text) for each in (old, new) for text in (each["Modelfile"], None)]
+    assert len(left) > 2 and new != old
+    assert all((state["model.gguf"], state.get("Modelfile")) in whole for state in left)
+
+
+@pytest.mark.parametrize("length", [None, 0, 100], ids=["no state", "an empty state", "half a state"])
+def test_training_resumes_from_the_last_checkpoint_that_is_whole(length, base_folder, tmp_path):
+    def trainer():
+        args = config(tmp_path, max_steps=2, save_strategy="steps", save_steps=1)
+        return sft(str(base_folder), None, toys.tickets(30), args, callbacks=[VocabXCallback()])
+
+    with pytest.raises(VocabXError, match="no whole checkpoint"):
+        (first := trainer()).train(resume_from_checkpoint=True)
+    first.train()
+    weights, cut = (tmp_path / "model.safetensors").read_bytes(), tmp_path / "checkpoint-2"
+    (cut / "optimizer.pt").write_bytes(b"PK")
+    state = cut / "trainer_state.json"
+    state.unlink() if length is None else state.write_bytes(state.read_bytes()[:length])
+
+    trainer().train(resume_from_checkpoint=True)
+    assert (tmp_path / "model.safetensors").read_bytes() == weights
