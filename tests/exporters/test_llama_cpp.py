@@ -45,11 +45,39 @@ GEMMA = {
     },
 }
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024, "rope_theta": 1e4}
+QWEN_3_5 = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "head_dim": 256,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+}
+QWEN_EXPERTS = {
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 32,
+    "shared_expert_intermediate_size": 64,
+}
+GEMMA_4 = {
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "sliding_window": 8,
+    "global_head_dim": 64,
+    "final_logit_softcapping": 5.0,
+    "hidden_size_per_layer_input": 0,
+}
+SHARED_CACHE = {"num_kv_shared_layers": 2, "use_double_wide_mlp": True}
+GEMMA_EXPERTS = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32}
+KEYS_AS_VALUES = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
 
 
-def save(folder, model, base, **options):
-    new = VocabXTokenizerTrainer(base, model_config=model.config, **options).train_from_iterator(toys.tickets())
-    resize_and_remap_embeddings(model, base, new).save_pretrained(folder)
+def save(folder, model, base):
+    new = base
+    if not getattr(model.config, "hidden_size_per_layer_input", 0):  # Such a model's vocabulary cannot be swapped.
+        new = VocabXTokenizerTrainer(base, model_config=model.config).train_from_iterator(toys.tickets())
+        resize_and_remap_embeddings(model, base, new)
+    model.save_pretrained(folder)
     new.save_pretrained(folder)
     return AutoTokenizer.from_pretrained(folder)
 
@@ -62,11 +90,18 @@ def save(folder, model, base, **options):
         ("qwen2", "qwen", "f16", {"tie_word_embeddings": False}),
         ("qwen3", "qwen", "f16", {"head_dim": 64, "rope_parameters": YARN, "max_position_embeddings": 4096}),
         ("gemma3_text", "gemma", "f16", GEMMA),
+        ("qwen3_5_text", "qwen3.5", "f16", QWEN_3_5),
+        ("qwen3_5_moe_text", "qwen3.5", "f16", QWEN_3_5 | QWEN_EXPERTS),
+        ("gemma4_text", "gemma", "f16", GEMMA_4 | SHARED_CACHE),
+        ("gemma4_text", "gemma", "f16", GEMMA_4 | {"hidden_size_per_layer_input": 32}),
+        ("gemma4_text", "gemma", "f16", GEMMA_4 | GEMMA_EXPERTS | KEYS_AS_VALUES),
     ],
 )
 def test_the_server_gives_the_foretold_ids_and_the_models_probabilities(model_type, style, dtype, changes, tmp_path):
     base = toys.tokenizer(style)
     sizes = {"hidden_size": 128, "num_attention_heads": 4, "head_dim": 32, "num_hidden_layers": 2}
+    if model_type == "gemma4_text":
+        sizes["vocab_size_per_layer_input"] = len(base)
     model = toys.model(base, model_type, **sizes | changes)
     for name, weight in model.named_parameters():  # Large enough for attention, norms and biases to matter.
         weight.data += torch.randn_like(weight) * (0.1 if weight.ndim > 1 or "bias" in name else 0.3)

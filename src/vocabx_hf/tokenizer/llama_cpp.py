@@ -22,6 +22,8 @@ _GPT4 = (
     r"(?:'[sS]|'[tT]|'[rR][eE]|'[vV][eE]|'[mM]|'[lL][lL]|'[dD])|[^\r\n\p{L}\p{N}]?\p{L}+|DIGITS"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+# Combining marks count as letters.
+_WITH_MARKS = _GPT4.replace(r"?\p{L}+", r"?[\p{L}\p{M}]+").replace(r"[^\s\p{L}", r"[^\s\p{L}\p{M}")
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,7 @@ WORD_SPLITTERS = (
     WordSplitter("gpt-2", (_GPT2,)),
     WordSplitter("smollm", (r"\p{N}", _GPT2)),
     WordSplitter("qwen2", (_GPT4.replace("DIGITS", r"\p{N}"),)),
+    WordSplitter("qwen35", (_WITH_MARKS.replace("DIGITS", r"\p{N}"),)),
     WordSplitter("llama-bpe", (_GPT4.replace("DIGITS", r"\p{N}{1,3}"),), ignore_merges=True),
     WordSplitter("gemma4", (r"[^\n]+|\n+",), byte_level=False),
 )

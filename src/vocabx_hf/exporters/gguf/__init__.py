@@ -27,7 +27,7 @@ _RETRAIN = "Pass --data with your own prompts, or train again with the callback,
 def export(request: ExportRequest) -> None:
     if not (find_spec("gguf") and find_spec("torch")):
         raise MissingExtraError("This format needs gguf and torch. Install the extra: pip install 'vocabx-hf[gguf]'")
-    from vocabx_hf.exporters.gguf.architecture import architecture_of
+    from vocabx_hf.exporters.gguf.families import family_of
     from vocabx_hf.exporters.gguf.writing import write_gguf
     from vocabx_hf.model.loading import load_model
 
@@ -36,7 +36,7 @@ def export(request: ExportRequest) -> None:
         raise VocabXError(f"--dtype {request.dtype} is not known. Choose from: {', '.join(DTYPES)}.")
     _check_paths(request)
     config = repo_config(str(folder), "config.json")
-    architecture = architecture_of(config)
+    kind = family_of(config)
     tokenizer = load_tokenizer(folder)
     if MANIFEST_KEY in config or manifest_of(tokenizer):
         assert_valid(folder)
@@ -45,12 +45,13 @@ def export(request: ExportRequest) -> None:
     splitting = _splitting(tokenizer, prompts, request, bool(config.get(MANIFEST_KEY, {}).get(ANY_SPLIT_KEY)))
 
     model = load_model(str(folder), "auto")
-    text = modelfile.render(output.name, architecture, tokenizer, model.generation_config, splitting.adds_bos).encode()
+    family = kind(model)
+    text = modelfile.render(output.name, family.name, tokenizer, model.generation_config, splitting.adds_bos).encode()
     beside = output.with_name(modelfile.NAME)
     output.parent.mkdir(parents=True, exist_ok=True)
     with claimed(output), replacing_file(beside) as text_draft, replacing_file(output) as draft:
         text_draft.write_bytes(text)
-        write_gguf(draft, architecture, model, tokenizer, splitting, dtype)
+        write_gguf(draft, family, tokenizer, splitting, dtype)
         # Two files cannot change in one step. Without a Modelfile Ollama stops; with another model's it would not.
         if beside.exists() and beside.read_bytes() != text:
             beside.unlink()

@@ -13,7 +13,7 @@ from vocabx_hf.progress import warn
 
 NAME = "Modelfile"
 # Earlier releases read these with a tokenizer of their own, which gives other ids.
-_OLDEST_OLLAMA = {"qwen3": "0.30.0", "gemma3": "0.30.0"}
+_OLDEST_OLLAMA = dict.fromkeys(("qwen3", "qwen35", "qwen35moe", "gemma3", "gemma4"), "0.30.0")
 _MARK = "VocabXMessage"
 
 

@@ -12,9 +12,9 @@ import numpy as np
 
 from vocabx_hf.corpus.rendering.render import Renderer
 from vocabx_hf.errors import VocabXError
-from vocabx_hf.exporters.gguf.architecture import add_settings, converted, tensors
+from vocabx_hf.exporters.gguf.families.family import Family
 from vocabx_hf.exporters.gguf.splitting import Splitting
-from vocabx_hf.hints import FastTokenizer, Model
+from vocabx_hf.hints import FastTokenizer
 from vocabx_hf.progress import track, warn
 from vocabx_hf.tokenizer.byte_level import FALLBACK_BYTE
 from vocabx_hf.tokenizer.manifest import manifest_of
@@ -22,20 +22,17 @@ from vocabx_hf.tokenizer.manifest import manifest_of
 _Type = gguf.GGMLQuantizationType
 
 
-def write_gguf(
-    path: Path, architecture: str, model: Model, tokenizer: FastTokenizer, splitting: Splitting, dtype: str
-) -> None:
-    config = model.config.get_text_config()
-    with closing(gguf.GGUFWriter(path, architecture)) as writer:
+def write_gguf(path: Path, family: Family, tokenizer: FastTokenizer, splitting: Splitting, dtype: str) -> None:
+    with closing(gguf.GGUFWriter(path, family.name)) as writer:
         writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{dtype.upper()}"])
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         if fingerprint := manifest_of(tokenizer).get("fingerprint"):
             writer.add_string("vocabx.fingerprint", fingerprint)
-        add_settings(writer, architecture, config)
-        _add_vocabulary(writer, tokenizer, splitting, config.vocab_size)
-        _add_special_tokens(writer, tokenizer, splitting, model.generation_config)
+        family.add_settings(writer)
+        _add_vocabulary(writer, tokenizer, splitting, family)
+        _add_special_tokens(writer, tokenizer, splitting, family.model.generation_config)
 
-        weights = [(name, weight, _type_of(weight.shape, dtype)) for name, weight in tensors(architecture, model)]
+        weights = [(name, weight, _type_of(name, weight.shape, dtype)) for name, weight in family.tensors()]
         for name, weight, kind in weights:
             shape = gguf.quant_shape_to_byte_shape(weight.shape, kind)
             writer.add_tensor_info(name, shape, np.dtype(np.uint8), math.prod(shape), kind)
@@ -43,7 +40,7 @@ def write_gguf(
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
         for name, weight, kind in track(weights, "Writing the weights", len(weights)):
-            values = converted(architecture, config, name, weight).numpy()
+            values = family.converted(name, weight.detach().float()).contiguous().numpy()
             if not np.abs(values).max() <= np.finfo(np.float32 if kind == _Type.F32 else np.float16).max:
                 raise VocabXError(
                     f"{name} holds values that are not finite in 16 bits. The training diverged: redo it."
@@ -51,22 +48,22 @@ def write_gguf(
             writer.write_tensor_data(gguf.quantize(values, kind))
 
 
-def _type_of(shape: Any, dtype: str) -> Any:
-    """Norms and biases stay exact, and rows that do not divide into Q8_0's blocks stay F16."""
-    if len(shape) == 1:
+def _type_of(name: str, shape: Any, dtype: str) -> Any:
+    """Norms, biases, convolutions and routers stay exact, and rows that do not divide into Q8_0's blocks stay F16."""
+    if len(shape) == 1 or "conv1d" in name or "ffn_gate_inp" in name:
         return _Type.F32
     return _Type.Q8_0 if dtype == "q8_0" and shape[-1] % gguf.GGML_QUANT_SIZES[_Type.Q8_0][0] == 0 else _Type.F16
 
 
-def _add_vocabulary(writer: Any, tokenizer: FastTokenizer, splitting: Splitting, vocab_size: int) -> None:
-    vocabulary, kinds = splitting.vocabulary, gguf.TokenType
+def _add_vocabulary(writer: Any, tokenizer: FastTokenizer, splitting: Splitting, family: Family) -> None:
+    vocabulary, kinds, vocab_size = splitting.vocabulary, gguf.TokenType, family.config.vocab_size
     tokens = {i: (f"[PAD{i}]", kinds.UNUSED) for i in range(vocab_size)}  # A base may have spare embeddings.
     for token, i in vocabulary.vocab.items():
         is_byte = not vocabulary.byte_level and FALLBACK_BYTE.fullmatch(token)
         tokens[i] = token, kinds.BYTE if is_byte else kinds.NORMAL
     special = {token["id"] for token in vocabulary.spec["added_tokens"] if token["special"]}
     for text, i in {**splitting.literals, **vocabulary.added}.items():
-        tokens[i] = text, kinds.CONTROL if i in special else kinds.USER_DEFINED
+        tokens[i] = text, kinds.CONTROL if i in special and text not in family.shown_tokens else kinds.USER_DEFINED
     # Gemma 3's text models have a token for images, and no embedding for it.
     texts, types = zip(*(tokens[i] for i in range(vocab_size)), strict=True)
     if len({text.partition("\0")[0] for text in texts}) < len(texts):
