@@ -29,6 +29,7 @@ METHODS = {
 
 EXPORT_FORMATS = {
     "gguf": "gguf",
+    "lora": "lora",
     "merged": "merged",
 }
 """Modules under `exporters`. Each defines `export(request: ExportRequest) -> None`."""

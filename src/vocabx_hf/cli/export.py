@@ -27,7 +27,7 @@ def export(
         raise VocabXError(f"{format!r} is not a known format. Choose from: {', '.join(EXPORT_FORMATS)}.")
     if not folder.is_dir():
         raise VocabXError(f"{folder} is not a folder. Name one that vocabx wrote.")
-    if format == "merged" and (dtype or data or allow_mismatch):
+    if format != "gguf" and (dtype or data or allow_mismatch):
         raise VocabXError("--dtype, --data and --allow-mismatch are for --format gguf. Leave them out.")
     with needs_train_extra(f"`vocabx export --format {format}`"):
         exporter = import_module(f"vocabx_hf.exporters.{EXPORT_FORMATS[format]}")

@@ -8,10 +8,10 @@ from pathlib import Path
 from peft import PeftModel
 
 from vocabx_hf.corpus.seen import SeenPrompts
-from vocabx_hf.errors import VocabXError
 from vocabx_hf.exporters import ExportRequest
+from vocabx_hf.exporters.adapters import base_of, check_fits, named_base
 from vocabx_hf.folders import UNTRAINED_KEY
-from vocabx_hf.folders.guards import check_not_base, staged
+from vocabx_hf.folders.guards import staged
 from vocabx_hf.hints import FastTokenizer, Model
 from vocabx_hf.model.loading import load_model
 from vocabx_hf.model.merging import check_mergeable
@@ -20,7 +20,7 @@ from vocabx_hf.model.seal import accept_seal
 from vocabx_hf.progress import warn
 from vocabx_hf.publish.verify import assert_valid
 from vocabx_hf.tokenizer.adapted import replace_in_place
-from vocabx_hf.tokenizer.loading import load_tokenizer, reading, repo_config, stored_report
+from vocabx_hf.tokenizer.loading import load_tokenizer, reading, stored_report
 from vocabx_hf.tokenizer.manifest import ANY_SPLIT_KEY
 from vocabx_hf.tokenizer.vocabulary import Vocabulary
 from vocabx_hf.training.saving.adapters import loading_of
@@ -29,15 +29,10 @@ from vocabx_hf.training.swap import install_vocabulary
 
 
 def export(request: ExportRequest) -> None:
-    folder = str(request.folder)
-    if not (adapter_config := repo_config(folder, "adapter_config.json")):
-        raise VocabXError(f"{folder} holds no adapter. A folder with whole weights is ready to serve as it is.")
-    base = request.base or adapter_config.get("base_model_name_or_path") or ""
-    for source in (base, folder):
-        check_not_base(request.output, source)
+    base, folder = base_of(request), str(request.folder)
     # An adapter that was trained on quantised weights has learnt their rounding, so it is merged into those.
     recorded = loading_of(request.folder)
-    revision = recorded.get("revision") if base == adapter_config.get("base_model_name_or_path") else None
+    revision = recorded.get("revision") if base == named_base(folder) else None
     with reading(base, revision), staged(request.output, request.overwrite) as draft:
         model = load_model(base, "auto", recorded.get("quantization_config"), revision=revision)
         _merge(model, load_tokenizer(base, revision=revision), folder, draft)
@@ -50,12 +45,8 @@ def export(request: ExportRequest) -> None:
 
 def _merge(model: Model, tokenizer: FastTokenizer, folder: str, draft: Path) -> None:
     base = model.name_or_path
-    theirs = repo_config(folder, "tokenizer_config.json").get("vocabx", {}).get("fingerprint")
     if swapped := swap_metadata(model.config):
-        if theirs not in (None, swapped["fingerprint"]):
-            raise VocabXError(
-                f"{base} has another vocabulary than the adapter. Give --base the model that it began from."
-            )
+        check_fits(folder, model)
         report = stored_report(folder) or stored_report(base)
         replace_in_place(tokenizer, tokenizer)
         accept_seal(model.get_input_embeddings(), swapped["fingerprint"])
