@@ -1,6 +1,6 @@
-"""A run with checkpoints, for tests that need it in a process of its own. Usage: FOLDER KIND MODE
+"""A run with checkpoints, for tests that need it in a process of its own. Usage: FOLDER MODE KIND...
 
-KIND is full, lora or renamed. MODE is whole, kill or resume.
+MODE is whole, kill or resume. KIND is full, lora or renamed, and each has a folder in FOLDER.
 """
 
 import hashlib
@@ -18,6 +18,7 @@ from trainers import config, losses, sft
 from transformers import TrainerCallback
 
 from vocabx_hf import VocabXCallback
+from vocabx_hf.publish import plots
 from vocabx_hf.vocabulary.learner import Learner
 
 # Its head has another name on disk than in the model.
@@ -27,7 +28,10 @@ RENAMED = {"model_type": "gpt_neox", "tie_word_embeddings": False}
 class Kill(TrainerCallback):
     def on_step_end(self, args, state, control, **_):
         if state.global_step == 3:
-            os.kill(os.getpid(), signal.SIGKILL)
+            self.kill()
+
+    def kill(self):
+        os.kill(os.getpid(), signal.SIGKILL)
 
 
 def run(folder, kind, mode, **options):
@@ -53,8 +57,12 @@ def run(folder, kind, mode, **options):
 if __name__ == "__main__":
     builds, build = [], Learner.learn
     Learner.learn = lambda *arguments: builds.append(1) or build(*arguments)
-    result = run(*sys.argv[1:])
-    Path(sys.argv[1], f"rank{os.environ.get('RANK', 0)}.json").write_text(json.dumps([result, len(builds)]))
+    plots.draw = lambda *_: "<svg/>"
+    folder, mode, *kinds = sys.argv[1:]
+    for kind in kinds:
+        builds.clear()
+        result = run(Path(folder, kind), kind, mode)
+        Path(folder, kind, f"rank{os.environ.get('RANK', 0)}.json").write_text(json.dumps([result, len(builds)]))
     # Gloo's threads can abort the interpreter if it shuts down just after a collective.
     PartialState().wait_for_everyone()
     os._exit(0)

@@ -21,6 +21,20 @@ def pytest_collection_finish():
     gc.freeze()
 
 
+@pytest.fixture(autouse=True, scope="module")
+def _frozen_imports():
+    """The same for what a module's tests import."""
+    yield
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture(autouse=True)
+def _no_plots(monkeypatch):
+    """Drawing takes longer than training a tiny model. The fixtures that tests share are made first, with plots."""
+    monkeypatch.setattr("vocabx_hf.publish.plots.draw", lambda *_: "<svg/>")
+
+
 @pytest.fixture
 def vocabx(monkeypatch, capsys):
     """Run the command in this process. Returns (exit code, standard output, standard error)."""
@@ -66,6 +80,7 @@ def adapted_folder(tmp_path_factory):
 def own_splits(monkeypatch):
     """Batches still pass through the resplitting, which changes none."""
     monkeypatch.setattr("vocabx_hf.training.splits.batches.STRIPPED_BATCHES", 0)
+    monkeypatch.setattr("vocabx_hf.training.splits.batches.LOOPED_EXAMPLES", 0)
     monkeypatch.setattr("vocabx_hf.training.splits.sequences.CUT_EXAMPLES", 0)
 
 

@@ -75,7 +75,8 @@ def on_cpus(kind):
 if __name__ == "__main__":
     base, folder, kind, *cases = sys.argv[1:]
     plots.draw = lambda *_: "<svg/>"
-    batches.STRIPPED_BATCHES = sequences.CUT_EXAMPLES = 0  # Other splits are drawn by batch, and the batches differ.
+    # Other splits are drawn by batch, and the batches differ.
+    batches.STRIPPED_BATCHES = batches.LOOPED_EXAMPLES = sequences.CUT_EXAMPLES = 0
     if not GPU:
         on_cpus(kind)
     for case in cases:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import toys
-from trainers import config, no_plots, sft  # noqa: F401
+from trainers import config, sft
 
 from vocabx_hf import VocabXCallback
 from vocabx_hf.folders import writing

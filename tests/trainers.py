@@ -1,16 +1,7 @@
 """Stock TRL settings for tiny, quick runs."""
 
-import pytest
 from datasets import Dataset
 from trl import SFTConfig, SFTTrainer
-
-from vocabx_hf.publish import plots
-
-
-@pytest.fixture(autouse=True)
-def no_plots(monkeypatch):
-    """Drawing takes longer than training a tiny model. A test module imports this to do without."""
-    monkeypatch.setattr(plots, "draw", lambda *_: "<svg/>")
 
 
 def config(folder, kind=SFTConfig, **changes):

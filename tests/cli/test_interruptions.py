@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import toys
 from toys import contents
-from trainers import config, no_plots, sft  # noqa: F401
+from trainers import config, sft
 
 from vocabx_hf import VocabXCallback, VocabXError
 from vocabx_hf.folders import writing

@@ -6,7 +6,6 @@ import shutil
 import pytest
 import toys
 from toys import contents
-from trainers import no_plots  # noqa: F401
 
 from vocabx_hf.folders import guards
 from vocabx_hf.measure import evaluation
@@ -34,7 +33,7 @@ def test_no_models_folder_holds_what_one_example_alone_does(adapt, vocabx, data,
     for name in ("out", "out-control", "student"):
         files = contents(tmp_path / name)
         assert not [path for path in files for canary in CANARIES if canary.encode() in files[path]]
-        assert not [path for path in files if len(path.parts) > 1 or path.suffix == ".jsonl"]
+        assert not [path for path in files if "/" in path or path.endswith(".jsonl")]
 
 
 def test_a_trained_model_is_replaced_only_when_told_and_never_by_a_worse_one(

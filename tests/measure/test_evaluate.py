@@ -6,7 +6,6 @@ import shutil
 import numpy as np
 import pytest
 import toys
-from trainers import no_plots  # noqa: F401
 
 import vocabx_hf
 from vocabx_hf import VocabXError

@@ -5,7 +5,6 @@ import shutil
 
 import pytest
 import toys
-from trainers import no_plots  # noqa: F401
 
 from vocabx_hf import VocabXError, evaluate
 from vocabx_hf.corpus.rendering.render import Renderer

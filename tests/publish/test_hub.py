@@ -20,7 +20,7 @@ from hub import READ_TOKEN, TOKEN, Hub, Repo
 from huggingface_hub import HfApi, ModelCard, constants, file_download
 from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 from peft import LoraConfig
-from trainers import config, no_plots, sft  # noqa: F401
+from trainers import config, sft
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from trl import SFTTrainer
 

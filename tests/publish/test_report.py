@@ -73,6 +73,7 @@ def test_the_card_and_the_page_give_the_figures_of_the_json(adapted_folder):
             words in text for words in ("Measured on 24 held-out examples", "Estimated on", "no claim of parity")
         )
     assert not re.search(r'(src|href)="(?!data:)', (adapted_folder / "vocabx_report.html").read_text())
+    assert all("<path" in (adapted_folder / f"vocabx_{name}.svg").read_text() for name in ("curve", "sources"))
 
 
 def test_the_card_has_the_bases_name_and_licence_and_the_results(tmp_path):

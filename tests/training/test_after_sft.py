@@ -9,7 +9,7 @@ import toys
 import trl
 from datasets import Dataset
 from peft import LoraConfig
-from trainers import config, no_plots, sft  # noqa: F401
+from trainers import config, sft
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from vocabx_hf import VocabXCallback, VocabXError

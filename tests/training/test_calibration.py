@@ -8,7 +8,7 @@ import pytest
 import torch
 import toys
 from peft import LoraConfig
-from trainers import config, no_plots, sft  # noqa: F401
+from trainers import config, sft
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from vocabx_hf import VocabXCallback, VocabXError, calibrate_head

@@ -10,7 +10,7 @@ import toys
 import trl
 from datasets import Dataset, IterableDataset
 from peft import LoraConfig
-from trainers import config, losses, no_plots, sft  # noqa: F401
+from trainers import config, losses, sft
 from transformers import AutoModelForCausalLM, AutoTokenizer, DataCollatorForLanguageModeling
 from trl import SFTTrainer
 from trl.trainer.sft_trainer import DataCollatorForLanguageModeling as TrlCollator

@@ -4,7 +4,7 @@ import pytest
 import torch
 import toys
 from peft import LoraConfig
-from trainers import config, losses, no_plots, sft  # noqa: F401
+from trainers import config, losses, sft
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from vocabx_hf import VocabXCallback, evaluate

@@ -8,7 +8,7 @@ import pytest
 import torch
 import toys
 from peft import LoraConfig, get_peft_model
-from trainers import config, losses, no_plots, sft  # noqa: F401
+from trainers import config, losses, sft
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from trl import SFTTrainer
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 import toys
 from peft import LoraConfig
-from trainers import config, no_plots, sft  # noqa: F401
+from trainers import config, sft
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from trl import DPOConfig, DPOTrainer
 

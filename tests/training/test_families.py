@@ -13,7 +13,7 @@ import toys
 import transformers
 from hypothesis import given, strategies
 from safetensors.torch import load_file
-from trainers import config, no_plots, sft  # noqa: F401
+from trainers import config, sft
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Gemma3Config
 
 from vocabx_hf import VocabXCallback, VocabXError, VocabXTokenizerTrainer

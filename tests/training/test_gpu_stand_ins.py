@@ -8,7 +8,7 @@ import pytest
 import torch
 import toys
 from datasets import Dataset
-from trainers import config, no_plots, sft  # noqa: F401
+from trainers import config, sft
 from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 

@@ -11,7 +11,7 @@ import toys
 from datasets import Dataset
 from peft import LoraConfig
 from PIL import Image
-from trainers import config, no_plots, sft  # noqa: F401
+from trainers import config, sft
 from transformers import AutoModelForImageTextToText, AutoProcessor, Gemma3Config, Gemma3Processor, set_seed
 
 from vocabx_hf import VocabXCallback
@@ -124,5 +124,5 @@ def test_the_commands_use_the_images_or_refuse(base, base_folder, vocabx, tmp_pa
 
 def test_the_receipts_example_leaves_a_sound_folder(base, tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["receipts.py", str(base), str(tmp_path), "20"])
-    runpy.run_path(Path(__file__).parents[2] / "examples" / "receipts.py")
+    runpy.run_path(Path(__file__).parents[2] / "examples" / "receipts.py", run_name="__main__")
     assert_sees(tmp_path)

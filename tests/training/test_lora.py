@@ -6,7 +6,7 @@ import torch
 import toys
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file
-from trainers import config, no_plots, sft  # noqa: F401
+from trainers import config, sft
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, Qwen3Config
 
 from vocabx_hf import VocabXCallback

@@ -11,7 +11,6 @@ from pathlib import Path
 
 import checkpointed_run
 import pytest
-from trainers import no_plots  # noqa: F401
 
 from vocabx_hf import VocabXError
 from vocabx_hf.publish.verify import assert_valid
@@ -32,16 +31,20 @@ def launch(script, *arguments):
 
 
 @pytest.mark.parametrize("kind", ["full", "lora", "renamed"])
-def test_resuming_after_a_kill_gives_the_same_losses_and_the_same_best_model(kind, tmp_path):
-    killed = subprocess.run([sys.executable, checkpointed_run.__file__, tmp_path / "a", kind, "kill"])
-    assert killed.returncode == -signal.SIGKILL
-    resumed = checkpointed_run.run(
-        tmp_path / "a", kind, "resume", vocab_size=640, max_macros=3
-    )  # Not what it began with.
+def test_resuming_after_a_kill_gives_the_same_losses_and_the_same_best_model(kind, tmp_path, monkeypatch):
+    if kind == "full":
+        killed = subprocess.run([sys.executable, checkpointed_run.__file__, tmp_path, "kill", kind])
+        assert killed.returncode == -signal.SIGKILL
+    else:  # A process takes longer to start than all the rest.
+        monkeypatch.setattr(checkpointed_run.Kill, "kill", sys.exit)
+        with pytest.raises(SystemExit):
+            checkpointed_run.run(tmp_path / kind, kind, "kill")
+    # The options are not those that it began with.
+    resumed = checkpointed_run.run(tmp_path / kind, kind, "resume", vocab_size=640, max_macros=3)
     assert resumed == checkpointed_run.run(tmp_path / "b", kind, "whole")
     best, last = resumed["losses"][2], resumed["losses"][-1]
     assert abs(resumed["final"] - best) < abs(resumed["final"] - last) / 3  # Calibration moves it a little.
-    assert_valid(tmp_path / "a")
+    assert_valid(tmp_path / kind)
 
 
 def test_a_controls_checkpoint_is_refused(tmp_path):
@@ -50,13 +53,13 @@ def test_a_controls_checkpoint_is_refused(tmp_path):
         checkpointed_run.run(tmp_path, "full", "resume")
 
 
-@pytest.mark.parametrize("kind", ["full", "lora"])
-def test_one_rank_builds_the_vocabulary_and_all_end_with_equal_weights(kind, tmp_path):
-    launch(checkpointed_run.__file__, tmp_path, kind, "whole")
-    (first, n_first), (second, n_second) = (json.loads((tmp_path / f"rank{i}.json").read_text()) for i in (0, 1))
-    assert first["weights"] == second["weights"]
-    assert (n_first, n_second) == (1, 0)
-    assert_valid(tmp_path)
+def test_one_rank_builds_the_vocabulary_and_all_end_with_equal_weights(tmp_path):
+    launch(checkpointed_run.__file__, tmp_path, "whole", "full", "lora")
+    for folder in (tmp_path / "full", tmp_path / "lora"):
+        (first, n_first), (second, n_second) = (json.loads((folder / f"rank{i}.json").read_text()) for i in (0, 1))
+        assert first["weights"] == second["weights"]
+        assert (n_first, n_second) == (1, 0)
+        assert_valid(folder)
 
 
 @pytest.mark.parametrize("name", ["full_finetune.py", "lora.py", "multi_process.py"])

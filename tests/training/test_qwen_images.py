@@ -8,7 +8,7 @@ import toys
 import transformers
 from peft import LoraConfig
 from PIL import Image
-from trainers import config, no_plots, sft  # noqa: F401
+from trainers import config, sft
 from transformers import AutoConfig, AutoModelForImageTextToText, ProcessorMixin, set_seed
 
 from vocabx_hf import VocabXCallback

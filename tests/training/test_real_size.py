@@ -8,7 +8,7 @@ import pytest
 import torch
 import toys
 from peft import LoraConfig
-from trainers import config, losses, no_plots, sft  # noqa: F401
+from trainers import config, losses, sft
 
 from vocabx_hf import VocabXCallback
 from vocabx_hf.publish.verify import assert_valid

@@ -10,7 +10,6 @@ import pytest
 import sharded_run
 import torch
 import toys
-from trainers import no_plots  # noqa: F401
 from transformers import AutoModelForCausalLM
 
 from vocabx_hf.publish.verify import assert_valid

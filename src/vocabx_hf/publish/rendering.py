@@ -5,9 +5,10 @@ from __future__ import annotations
 import base64
 import re
 from collections.abc import Iterable
+from functools import cache
 from pathlib import Path
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
+from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
 from vocabx_hf.folders import PAGE_FILE
 from vocabx_hf.folders.writing import atomic_write, replacing
@@ -53,11 +54,13 @@ def write_report(report: Report, folder: Path, tags: Iterable[str] = (), like: P
     report.save(folder)
     for name, svg in drawn.items():
         atomic_write(folder / f"vocabx_{name}.svg", svg)
-    atomic_write(folder / PAGE_FILE, _render("page.html.jinja", context))
-    write_card(folder / "README.md", _render("card.md.jinja", context), report, kind, tags, has_images)
+    atomic_write(folder / PAGE_FILE, _template("page.html.jinja").render(context))
+    card = _template("card.md.jinja").render(context)
+    write_card(folder / "README.md", card, report, kind, tags, has_images)
 
 
-def _render(name: str, context: dict[str, object]) -> str:
+@cache
+def _template(name: str) -> Template:
     environment = Environment(
         loader=PackageLoader("vocabx_hf.publish"),
         autoescape=".html" in name,
@@ -72,7 +75,7 @@ def _render(name: str, context: dict[str, object]) -> str:
         "plain": _plain,
         "code": _code,
     }
-    return environment.get_template(name).render(context)
+    return environment.get_template(name)
 
 
 def _plain(text: str) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import cache
 from typing import Any
 
 from tokenizers import Regex, pre_tokenizers
@@ -83,9 +84,13 @@ def _pattern(step: dict[str, Any]) -> str:
 def _split(patterns: list[str], text: str) -> list[str]:
     pieces = [text]
     for pattern in patterns:
-        splitter = pre_tokenizers.Split(Regex(pattern), "isolated")
-        pieces = [part for piece in pieces for part, _ in splitter.pre_tokenize_str(piece)]
+        pieces = [part for piece in pieces for part, _ in _splitter(pattern).pre_tokenize_str(piece)]
     return pieces
+
+
+@cache
+def _splitter(pattern: str) -> pre_tokenizers.Split:
+    return pre_tokenizers.Split(Regex(pattern), "isolated")
 
 
 def _unsupported(cause: str) -> VocabXError:
