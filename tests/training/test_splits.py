@@ -6,8 +6,8 @@ import random
 import pytest
 import torch
 import toys
-from hypothesis import given, strategies
-from trainers import config, no_plots, sft  # noqa: F401
+from hypothesis import assume, given, strategies
+from trainers import config, sft
 from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 
 from vocabx_hf import VocabXCallback, VocabXTokenizerTrainer
@@ -16,27 +16,52 @@ from vocabx_hf.measure.generation import generate
 from vocabx_hf.tokenizer.pieces import Pieces, without_macros
 from vocabx_hf.training.labels import labelled_ids
 from vocabx_hf.training.splits.batches import BatchResplitter, example_spans
-from vocabx_hf.training.splits.sequences import Resplitter
+from vocabx_hf.training.splits.loops import MAX_COPIED_TOKENS, with_loop
+from vocabx_hf.training.splits.sequences import Resplit, Resplitter
 
 
 @functools.cache
 def adapted(style):
     tokenizer = VocabXTokenizerTrainer(toys.tokenizer(style)).train_from_iterator(toys.tickets())
-    return tokenizer, Resplitter(Pieces(tokenizer))
+    return tokenizer, Pieces(tokenizer)
 
 
 def encoded(tokenizer, row):
     return labelled_ids(*toys.parsed([row]), tokenizer, Renderer(tokenizer))[1:]
 
 
+def unchanged(ids, labels):
+    return Resplit(ids, labels, list(range(len(ids))))
+
+
+def answer_start(labels):
+    return [label >= 0 for label in labels].index(True)
+
+
+@given(seed=strategies.integers(0, 10_000))
+def test_a_loop_is_read_and_only_the_way_out_of_it_is_learnt(seed):
+    tokenizer, pieces = adapted("qwen")
+    ids, labels = encoded(tokenizer, toys.tickets(1, seed)[0])
+    new = with_loop(unchanged(ids, labels), answer_start(labels), pieces, random.Random(seed))
+    assert new.ids == [ids[at] for at in new.sources]
+    copies = [at for at in range(len(new.ids)) if new.sources[at] in new.sources[:at]]
+    assume(copies)
+    assert len(copies) <= MAX_COPIED_TOKENS
+    assert [label for at, label in enumerate(new.labels) if at not in copies] == labels
+    assert all(labels[new.sources[at]] >= 0 and new.ids[at] != tokenizer.eos_token_id for at in copies)
+    way_out = new.ids[copies[-1] + 1]
+    assert new.labels[copies[0]] == way_out != new.ids[copies[0]]
+    assert {new.labels[at] for at in copies} <= {way_out, ids[ids.index(tokenizer.eos_token_id, answer_start(labels)) - 1], -100}
+
+
 @pytest.mark.parametrize("style", toys.STYLES)
 @given(seed=strategies.integers(0, 10_000), strips=strategies.booleans(), awkward=strategies.sampled_from(toys.AWKWARD))
 def test_the_text_stays_and_each_label_is_how_the_text_goes_on(style, seed, strips, awkward):
-    tokenizer, resplitter = adapted(style)
+    tokenizer, pieces = adapted(style)
     row = toys.tickets(1, seed)[0]
     row["messages"][1]["content"] += awkward
     ids, labels = encoded(tokenizer, row)
-    new = resplitter.resplit(ids, labels, strips, random.Random(seed))
+    new = Resplitter(pieces).resplit(unchanged(ids, labels), answer_start(labels), strips, random.Random(seed))
     assert tokenizer.decode(new.ids) == tokenizer.decode(ids)
     assert tokenizer.decode(
         [i for i, label in zip(new.ids, new.labels, strict=True) if label >= 0]
@@ -62,7 +87,9 @@ def test_a_batch_keeps_its_examples_and_follows_the_seed(padding_free, tmp_path)
     batch = DataCollatorForLanguageModeling(tokenizer.pad_token_id, padding_free=padding_free)(examples)
 
     def resplit(seed, step):
-        return BatchResplitter(tokenizer, config(tmp_path, seed=seed, pad_to_multiple_of=8), None)(batch, step)
+        return BatchResplitter(tokenizer, config(tmp_path, seed=seed, pad_to_multiple_of=8), None, loops=False)(
+            batch, step
+        )
 
     def texts(batch):
         spans = [(row, *span) for row, each in enumerate(example_spans(batch)) for span in each]

@@ -163,7 +163,8 @@ def _prepare(trainer: AnyTrainer, run: Run, checkpoint: Path | None) -> None:
         check_has_labels(trainer)
         if is_adapted(swap.tokenizer) and _can_resplit(swap.tokenizer):
             context = getattr(unwrapped(trainer.model).config.get_text_config(), "max_position_embeddings", None)
-            run.resplitter = BatchResplitter(swap.tokenizer, trainer.args, context)
+            # A teacher would tell the student to go on with a loop.
+            run.resplitter = BatchResplitter(swap.tokenizer, trainer.args, context, loops=not swap.teacher)
     # A sharded model runs only once training has begun, and a checkpoint was saved before any calibration.
     if not (new_ids(trainer.model) or checkpoint or is_sharded(trainer)):
         _calibrate(trainer, swap, undo=True)

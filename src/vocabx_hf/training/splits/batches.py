@@ -12,6 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from vocabx_hf.hints import FastTokenizer
 from vocabx_hf.tokenizer.pieces import Pieces
+from vocabx_hf.training.splits.loops import LOOPED_EXAMPLES, with_loop
 from vocabx_hf.training.splits.sequences import Resplit, Resplitter
 
 # The batches whose prompts are stripped. It is all of a batch or none, since one long row pads the others.
@@ -23,9 +24,10 @@ _OF_PACKING = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
 
 
 class BatchResplitter:
-    def __init__(self, tokenizer: FastTokenizer, args: Any, context: int | None) -> None:
-        """`context` is the most tokens that the model reads."""
-        self._resplitter, self._args = Resplitter(Pieces(tokenizer)), args
+    def __init__(self, tokenizer: FastTokenizer, args: Any, context: int | None, loops: bool = True) -> None:
+        """`context` is the most tokens that the model reads. Without `loops`, every text stays as it is."""
+        self._pieces, self._args, self._loops = Pieces(tokenizer), args, loops
+        self._resplitter = Resplitter(self._pieces)
         self._pad_id = next(i for i in (tokenizer.pad_token_id, tokenizer.eos_token_id, 0) if i is not None)
         self._max_length = args.max_length or context or 1 << 30
         self.was_used = False
@@ -46,13 +48,20 @@ class BatchResplitter:
             examples = []
             for start, end in spans:
                 own = Resplit(ids[row][start:end], labels[row][start:end], list(range(end - start)))
-                new = self._resplitter.resplit(own.ids, own.labels, strips, chance) if _is_plain(own) else own
+                new = self._varied(own, strips, chance) if _is_plain(own) else own
                 if len(new.ids) - len(own.ids) > room or len(new.ids) > self._max_length:
                     new = own
                 room -= len(new.ids) - len(own.ids)
                 examples.append(new._replace(sources=[start + at for at in new.sources]))
             rows.append(examples)
         return self._collated(batch, rows)
+
+    def _varied(self, example: Resplit, strips: bool, chance: random.Random) -> Resplit:
+        start = self._resplitter.last_answer_start(example.ids, example.labels, chance)
+        example = self._resplitter.resplit(example, start, strips, chance)
+        if self._loops and chance.random() < LOOPED_EXAMPLES:
+            return with_loop(example, start, self._pieces, chance)
+        return example
 
     def _collated(self, batch: Mapping[str, Any], rows: list[list[Resplit]]) -> dict[str, Any]:
         shape, device = batch["input_ids"].shape, batch["input_ids"].device

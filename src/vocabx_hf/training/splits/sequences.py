@@ -33,9 +33,9 @@ class Resplitter:
     def __init__(self, pieces: Pieces) -> None:
         self._pieces = pieces
 
-    def resplit(self, ids: Sequence[int], labels: Sequence[int], strips: bool, chance: random.Random) -> Resplit:
-        """With `strips`, all before the last answer is read as by a runtime that ignores the macros."""
-        start = self._last_answer_start(ids, labels, chance)
+    def resplit(self, example: Resplit, start: int, strips: bool, chance: random.Random) -> Resplit:
+        """The last answer is from `start`. With `strips`, all before is read as by a runtime without the macros."""
+        ids, labels, _ = example
         parts: list[tuple[int, int, list[int] | None]] = []
         if strips:
             whole_words = chance.random() < 0.5  # Runtimes differ in this.
@@ -52,7 +52,7 @@ class Resplitter:
                     parts.append((at, at + 1, self._cut(ids[at], chance)))
         return self._joined(ids, labels, [(first, end, new) for first, end, new in parts if new])
 
-    def _last_answer_start(self, ids: Sequence[int], labels: Sequence[int], chance: random.Random) -> int:
+    def last_answer_start(self, ids: Sequence[int], labels: Sequence[int], chance: random.Random) -> int:
         """Where the prompts are in the loss too, the last special token before the end stands in for it."""
         starts = [at for at in range(2, len(ids)) if labels[at] >= 0 > labels[at - 1]]
         if starts or max(labels[:2]) < 0:
