@@ -8,6 +8,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from vocabx_hf.hints import AnyTrainer, Model
+from vocabx_hf.model.upstream import cpu_has_bfloat16
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -17,7 +18,7 @@ def has_fast_bfloat16() -> bool:
     """A CPU without the instructions runs bfloat16 four times slower than float32."""
     if torch.cuda.is_available():
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    return bool(getattr(torch.cpu, "_is_avx512_bf16_supported", bool)())
+    return cpu_has_bfloat16()
 
 
 def is_sharded(trainer: AnyTrainer) -> bool:

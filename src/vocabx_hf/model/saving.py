@@ -19,6 +19,7 @@ from vocabx_hf.hints import Model
 from vocabx_hf.model.hardware import has_shards
 from vocabx_hf.model.merging import Tensors, empty_twin, plain_tensors
 from vocabx_hf.model.remap import unwrapped
+from vocabx_hf.model.upstream import modules_kept_in_float32
 from vocabx_hf.progress import warn
 
 PART_BYTES = 32 << 20
@@ -48,7 +49,7 @@ def save_weights(model: Model, tensors: Tensors, folder: Path, dtype: Any = None
     for config in filter(None, (twin.config, *(getattr(twin.config, name, None) for name in twin.config.sub_configs))):
         config.dtype = dtype
     _forget_missing_draft_layers(twin)
-    exact = getattr(twin, "_keep_in_fp32_modules_strict", None) or ()
+    exact = modules_kept_in_float32(twin)
     parts: list[Path] = []
     for part in _in_parts(tensors):
         for name, tensor in part.items():

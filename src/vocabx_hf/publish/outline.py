@@ -184,7 +184,8 @@ def _size(report: Report) -> Table:
 
 def _other_scripts(report: Report) -> list[Table]:
     growth = report.tokens.get("other_scripts", {})
-    if not (rows := [[name, f"{ratio:.2f}"] for name, ratio in growth.items() if ratio > 1]):
+    rows = [[name, f"{ratio:.2f}"] for name, ratio in growth.items() if ratio > 1]
+    if not rows:
         return []
     caption = "Measured on one short, made-up request in each. Pruning lengthens scripts that the data lacks."
     return [Table("Other scripts", caption, ["Script", "Tokens, as a multiple of the base's"], rows)]

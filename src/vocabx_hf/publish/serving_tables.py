@@ -63,7 +63,8 @@ def _caption(run: sections.Serving) -> str:
 
 
 def miscount_warning(run: sections.Serving) -> str:
-    if not (n_prompts := run.get("miscounted_prompts")):
+    n_prompts = run.get("miscounted_prompts")
+    if not n_prompts:
         return ""
     return (
         f"For {n_prompts:,} prompts, the engine counted other tokens than the adapted tokenizer does, so the model may "

@@ -101,7 +101,8 @@ def _as_built(tokenizer: FastTokenizer, folder: Path, from_file: Tokenizer) -> I
 def _missing_files(tokenizer: FastTokenizer, folder: Path) -> Iterator[str]:
     auto_map = repo_config(str(folder), "tokenizer_config.json").get("auto_map") or {}
     for reference in filter(None, auto_map.get("AutoTokenizer", ())):
-        if not (folder / (name := f"{reference.partition('.')[0]}.py")).is_file():
+        name = f"{reference.partition('.')[0]}.py"
+        if not (folder / name).is_file():
             yield f"tokenizer_config.json names {name}, which is missing. {_REPAIR}"
     if manifest_of(tokenizer)["prefixes"] and not tokenizer.chat_template:
         yield f"the chat template is missing. {_REPAIR}"

@@ -33,7 +33,8 @@ def round_trip(tokenizer: FastTokenizer) -> Iterator[str]:
         decoded = tokenizer.decode(tokenizer.encode(text, add_special_tokens=False, verbose=False))
         normal = normaliser.normalize_str(text) if normaliser else text
         # A SentencePiece base writes a space as `▁`, and may add one at the start or drop it.
-        if decoded not in (text, normal, (plain := normal.replace("▁", " ")), plain.removeprefix(" ")):
+        plain = normal.replace("▁", " ")
+        if decoded not in (text, normal, plain, plain.removeprefix(" ")):
             yield f"{visible(text[:40])} decodes as {visible(decoded[:40])}"
 
 

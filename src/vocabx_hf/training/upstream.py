@@ -1,4 +1,4 @@
-"""Every private name of TRL and transformers that training uses. Each has a contract test."""
+"""Every private name of TRL, transformers and DeepSpeed that training uses. Each has a contract test."""
 
 from __future__ import annotations
 
@@ -21,6 +21,16 @@ def prepare_dataset(trainer: AnyTrainer, data_set: DataSet, packing: bool, forma
 def use_one_gpu(args: Any) -> None:
     """With several visible, `Trainer` would use `DataParallel`, which TRL refuses."""
     args._n_gpu = min(args.n_gpu, 1)
+
+
+def is_in_fragments(matrix: Any) -> bool:
+    """As under ZeRO 1 and 2. `make test-deepspeed` tests this and the next."""
+    return hasattr(matrix, "_hp_mapping")
+
+
+def zero_fragment(matrix: Any) -> Any:
+    """Where this process's part of a matrix lies in the optimizer's, or None if it has none."""
+    return matrix._hp_mapping
 
 
 def with_accelerate_config(launcher_words: list[str]) -> list[str]:

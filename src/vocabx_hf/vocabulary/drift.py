@@ -89,8 +89,11 @@ def _pair(before: float, after: float) -> sections.Pair:
 
 def _real_base(report: Report) -> Tokenizer | None:
     """A report names no local folder, so only a base on the Hub can be found again."""
+    if not report.base["on_hub"]:
+        return None
     with suppress(VocabXError):
-        if report.base["on_hub"] and len(base := load_tokenizer(report.base["name"])) == report.rows["before"]:
+        base = load_tokenizer(report.base["name"])
+        if len(base) == report.rows["before"]:
             return base.backend_tokenizer
     return None
 

@@ -82,10 +82,12 @@ class BaseModel:
 
     def keeping_tokens_in(self, texts: Iterable[str]) -> BaseModel:
         """The same model, but with the reserved tokens that the texts use kept. Unused ones may be dropped."""
-        if not (spare := self.bpe.once_added - self.bpe.whitespace_runs):
+        spare = self.bpe.once_added - self.bpe.whitespace_runs
+        if not spare:
             return self
         find = re.compile(trie(spare)).findall
-        if not (used := {token for text in texts for token in find(text)}):
+        used = {token for text in texts for token in find(text)}
+        if not used:
             return self
         bpe = BaseBpe(self.bpe.tokenizer, self.bpe.named | used)
         return replace(self, bpe=bpe, merge_tree=MergeTree(bpe))
@@ -224,7 +226,8 @@ class Learner:
         base = self.model.bpe
         strings = [base.to_token_string(text) for text in barred]
         new = (token for token in selection.tokens if strings and token not in base.index)
-        if not (dropped := {token for token in new if any(string in token for string in strings)}):
+        dropped = {token for token in new if any(string in token for string in strings)}
+        if not dropped:
             return selection
         return replace(
             selection,

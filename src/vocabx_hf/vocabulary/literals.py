@@ -186,7 +186,8 @@ class _Chooser:
             uses, harms = self._count(longest_first([*literals, *added]))
             dropped = {text for text in literals if harms[text] > MAX_HARMFUL_SHARE * uses[text]}
             # A harmful literal may have been taking the places of those that look unused.
-            if not (dropped := dropped or {text for text in literals if uses[text] < least_uses[text]}):
+            dropped = dropped or {text for text in literals if uses[text] < least_uses[text]}
+            if not dropped:
                 return {text: uses[text] for text in literals}
             candidates = [text for text in candidates if text not in dropped]
 

@@ -167,9 +167,8 @@ class Reporter:
         written = "assistant" if counts.before["assistant"] else "text"
         n_pruned = len(self.base) - len(self.new) + len(self.learned.new_tokens)
         for role, name in ((written, "answers" if written == "assistant" else "texts"), ("user", "users' messages")):
-            if (growth := -saving(_pair(counts.before[role], counts.after[role]))) > (
-                _LOSS if role == written else _LITTLE
-            ):
+            growth = -saving(_pair(counts.before[role], counts.after[role]))
+            if growth > (_LOSS if role == written else _LITTLE):
                 cause = (
                     f"They use some of the {n_pruned:,} tokens that were pruned. Raise vocab_size, up to "
                     f"{len(self.base):,}, or add training data that is like them."
@@ -178,7 +177,8 @@ class Reporter:
                     "the text between them fuses."
                 )
                 yield f"This is a loss: {name} take {growth:.1%} more tokens than in the base. {cause}"
-        if -_LOSS <= (saved := saving(_pair(counts.before[written], counts.after[written]))) < _LITTLE:
+        saved = saving(_pair(counts.before[written], counts.after[written]))
+        if -_LOSS <= saved < _LITTLE:
             rules, n_examples = self.config.rules, len(self.corpus.learning)
             if n_examples < 4 * rules.min_examples:
                 cause = (

@@ -24,7 +24,8 @@ def sample_answer(documents: Sequence[Document], new: Any, new_ids: Collection[i
         for document in documents
         for start, end in document.answers()[-1:] or [(0, _MAX_CHARACTERS // 2)] * document.is_plain
     ]
-    if not (answers := sorted(filter(str.strip, answers), key=len)):
+    answers = sorted(filter(str.strip, answers), key=len)
+    if not answers:
         return ""
     short = [answer for answer in answers if len(answer) <= _MAX_CHARACTERS] or answers[:1]
     answer = short[len(short) // 2]

@@ -82,7 +82,8 @@ def _read_message(given: Any, column: str) -> list[Message]:
         return [dict(given)]
     fields = {str(key).strip().lower(): value for key, value in given.items() if value is not None}
     name = _take(fields, "role", "from")
-    if not (role := _ROLES.get(str(name).strip().lower().replace("-", "_"))):
+    role = _ROLES.get(str(name).strip().lower().replace("-", "_"))
+    if not role:
         raise VocabXError(f"{name!r} is not a known role. Use system, user, assistant or tool.")
     content = _take(fields, "content", "value", "text", "parts", "refusal")
     calls = _listed(parsed(fields.pop("tool_calls", []), "tool_calls")) + _listed(parsed(fields.pop(_CALL, []), _CALL))
@@ -157,7 +158,8 @@ def _read_call(call: Any) -> dict[str, Any]:
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str) or not function["name"]:
         raise VocabXError("A tool call has no name. Give it as an object with `name` and `arguments`.")
     arguments: Any = next((function[key] for key in ("arguments", "parameters", "input") if function.get(key)), {})
-    if not isinstance(arguments := parsed(arguments, "arguments"), Mapping):
+    arguments = parsed(arguments, "arguments")
+    if not isinstance(arguments, Mapping):
         raise VocabXError(f"The `arguments` of the call to {function['name']!r} are not an object. Name each of them.")
     if function is call:
         call = {"type": "function", **({"id": call["id"]} if call.get("id") else {})}

@@ -177,7 +177,8 @@ def _examples_in(value: Any, place: str, options: ReadOptions, say: Callable[[st
             key for key, item in value.items() if isinstance(item, list) and item and isinstance(item[0], (dict, list))
         ]
         if any(map(split_named, lists)):
-            if not (lists := [key for key in lists if is_split(key, options.split)]):
+            lists = [key for key in lists if is_split(key, options.split)]
+            if not lists:
                 raise VocabXError(f"it holds {list(value)}, and no split {options.split!r}. Name one with --split.")
         elif len(lists) > 1:
             raise VocabXError(f"it holds several lists, {lists}. Save the list of examples as a file of its own.")

@@ -115,11 +115,13 @@ def read_workbook(file: IO[bytes], is_header: IsHeader, split: str, say: Callabl
         read: list[str] = []
         widest: list[str] = []
         for sheet in sheets:
-            for each in (both := (sheet, formulas[sheet.title])):
+            both = sheet, formulas[sheet.title]
+            for each in both:
                 each.reset_dimensions()  # Some programs record a smaller range than they fill.
             rows = enumerate(zip(*(each.iter_rows() for each in both), strict=True), 1)
             for _, (row, _) in islice(rows, _MAX_TITLE_LINES):
-                if is_header(names := list(map(_shown, row))):
+                names = list(map(_shown, row))
+                if is_header(names):
                     read.append(sheet.title)
                     yield from _sheet_records(rows, names, f"sheet {sheet.title!r}, row")
                     break

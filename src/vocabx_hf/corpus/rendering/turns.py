@@ -56,7 +56,7 @@ class RenderedChat:
             for message, each in zip(self._messages, words, strict=True)
         )
         if len(words) <= _FEW_MESSAGES and all(are_unique):
-            return [(at := text.index(each), at + len(each)) if each else None for each in words]
+            return [(text.index(each), text.index(each) + len(each)) if each else None for each in words]
         marked = self._template.apply([_marked(*each) for each in enumerate(self._messages)], **self._keywords)
         edges: dict[tuple[int, str], int] = {}
         n_marked = 0
@@ -66,12 +66,15 @@ class RenderedChat:
         is_exact, done = _MARK.sub("", marked) == text, 0
         spans: list[Span | None] = []
         for i, each in enumerate(words):
-            if is_written := (i, "S") in edges and (i, "E") in edges:
+            span = None
+            if (i, "S") in edges and (i, "E") in edges:
                 start = edges[i, "S"] if is_exact else text.find(each, done)
                 end = edges[i, "E"] if is_exact else start + len(each)
+                if start >= 0:
+                    span, done = (start, end), end
             elif each:
                 self._check_is_reasoning(i)
-            spans.append((start, done := end) if is_written and start >= 0 else None)
+            spans.append(span)
         return spans
 
     def _check_each_call(self) -> None:
@@ -129,7 +132,8 @@ class RenderedChat:
             chat[-1] = _marked(0, {**chat[-1], "content": "?"})
             lead_in = _MARK.split(self._template.apply(chat, True, **self._keywords))[-1]
             if role not in ("user", "tool", "system", "developer"):  # Any turn before this one is closed already.
-                lead_in = lead_in[match.end() :] if (match := self._template.marker.search(lead_in)) else lead_in
+                marker = self._template.marker.search(lead_in)
+                lead_in = lead_in[marker.end() :] if marker else lead_in
             self._lead_ins[key] = lead_in
         return self._lead_ins[key]
 
@@ -147,7 +151,9 @@ class RenderedChat:
         ends = [
             (found, found + len(each)) for each in self._template.endings if (found := text.find(each, at, limit)) >= 0
         ]
-        return min(ends, key=lambda end: end[0])[1] if ends else limit if limit == len(text) or not span else at
+        if ends:
+            return min(ends, key=lambda end: end[0])[1]
+        return limit if limit == len(text) or not span else at
 
 
 def _unwritten(what: str) -> VocabXError:
@@ -172,10 +178,9 @@ def _marked(i: int, message: Message) -> Message:
         before, _, after = content.rpartition(words) if words else (content, "", "")
         return {**message, "content": f"{before}{start}{words}{end}{after}"}
     parts = list(content or ())
-    first, last = (texts := [n for n, part in enumerate(parts) if (part.get("text") or "").strip()])[0], texts[-1]
+    texts = [n for n, part in enumerate(parts) if (part.get("text") or "").strip()]
+    first, last = texts[0], texts[-1]
     parts[first] = {**parts[first], "text": re.sub(r"(?=\S)", start, parts[first]["text"], count=1)}
-    parts[last] = {
-        **parts[last],
-        "text": (kept := parts[last]["text"].rstrip()) + end + parts[last]["text"][len(kept) :],
-    }
+    kept = parts[last]["text"].rstrip()
+    parts[last] = {**parts[last], "text": kept + end + parts[last]["text"][len(kept) :]}
     return {**message, "content": parts}

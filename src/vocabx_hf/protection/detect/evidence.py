@@ -96,8 +96,10 @@ def gather(documents: Iterable[Document], scanner: AnswerScanner) -> dict[str, E
             if (value.key, value.text) not in in_example:
                 in_example.add((value.key, value.text))
                 evidence[value.key].n_examples[value.text] += 1
-            if value.text not in (settings := evidence[value.key].settings) and len(settings) <= MAX_DECISIONS:
-                start = max((at := origin + value.start) - _SETTING, 0)
+            settings = evidence[value.key].settings
+            if value.text not in settings and len(settings) <= MAX_DECISIONS:
+                at = origin + value.start
+                start = max(at - _SETTING, 0)
                 settings[value.text] = text[start : at + _SETTING], at - start
     return evidence
 

@@ -97,7 +97,8 @@ class Teacher:
         for i, targets in fresh.items():
             if path := paths[i]:
                 path.parent.mkdir(parents=True, exist_ok=True)
-                save_file(targets, draft := path.with_suffix(f".{uuid.uuid4().hex}.part"))
+                draft = path.with_suffix(f".{uuid.uuid4().hex}.part")  # Several processes may write the same.
+                save_file(targets, draft)
                 draft.replace(path)
         return [fresh.get(i) or load_file(path) for i, path in enumerate(paths)]
 

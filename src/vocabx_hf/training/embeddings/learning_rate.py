@@ -64,7 +64,8 @@ class EmbeddingLrCallback(TrainerCallback):
         self, args: Any, state: Any, control: Any, optimizer: torch.optim.Optimizer = None, **_: Any
     ) -> None:
         self.release()  # With auto_find_batch_size, training begins again after each out-of-memory error.
-        if not (ids := new_ids(self._trainer.model)):
+        ids = new_ids(self._trainer.model)
+        if not ids:
             return
         modules, inner = embedding_modules(self._trainer.model).values(), innermost(optimizer)
         found = [find_rows(optimizer, *new_embeddings(module, ids)) for module in modules]
@@ -81,7 +82,8 @@ class EmbeddingLrCallback(TrainerCallback):
             rate = float(group.get("initial_lr") or group["lr"] or args.learning_rate)
             wanted = plan.distance / math.sqrt(state.max_steps)
             if 0 < rate < wanted:
-                self._boosts.append(boost := _Boost(plan, rows, min(wanted / rate, _MAX_FACTOR)))
+                boost = _Boost(plan, rows, min(wanted / rate, _MAX_FACTOR))
+                self._boosts.append(boost)
                 self._hooks += [
                     inner.register_step_pre_hook(boost.before_step),
                     inner.register_step_post_hook(boost.after_step),

@@ -177,7 +177,8 @@ def whole_matrices(model: Model) -> set[str]:
 
 def whole_matrices_in(checkpoint: Path, model: Model) -> set[str]:
     """The paths of those that a checkpoint trained in full, as all of format 1 did."""
-    if not (file := checkpoint / "adapter_model.safetensors").is_file():
+    file = checkpoint / "adapter_model.safetensors"
+    if not file.is_file():
         return set()
     with safe_open(file, "pt") as stored:
         names = set(stored.keys())

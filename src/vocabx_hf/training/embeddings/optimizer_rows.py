@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 from vocabx_hf.model.hardware import local_part
+from vocabx_hf.training import upstream
 
 
 class Rows:
@@ -70,15 +71,16 @@ def find_rows(
         part, offset, n_held = zero.grad_position[zero.get_param_id(matrix)]
         flat, start = zero.fp32_partitioned_groups_flat[part], dist.get_rank(zero.dp_process_group) * n_held
         return FlatRows(matrix, ids, flat, start, offset, n_held), inner.param_groups[zero.sub_group_to_group_id[part]]
-    if zero and hasattr(matrix, "_hp_mapping"):
+    if zero and upstream.is_in_fragments(matrix):
         part = next(i for i, group in enumerate(zero.bit16_groups) if any(p is matrix for p in group))
-        held, span = matrix._hp_mapping, (0, 0, 0)
+        held, span = upstream.zero_fragment(matrix), (0, 0, 0)
         if held is not None:
             span = (held.lp_fragment_address.start, held.hp_fragment_address.start, held.lp_fragment_address.numel)
         return FlatRows(matrix, ids, zero.single_partition_of_fp32_groups[part], *span), inner.param_groups[part]
     if any(getattr(placement, "dim", 0) for placement in getattr(matrix, "placements", ())):
         return None  # Tensor parallelism has cut each row.
-    group = (rows := Rows(matrix, ids)).group_in(inner)
+    rows = Rows(matrix, ids)
+    group = rows.group_in(inner)
     return (rows, group) if group else None
 
 

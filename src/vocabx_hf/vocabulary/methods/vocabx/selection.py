@@ -173,7 +173,8 @@ class Selector:
             self._n_base_needed = self._n_base_tokens_for_no_loss(usage)
         n_subwords = min(int((self.subword_gains >= admission).sum()), self._n_free - int(macros.chosen.sum()))
         self._fill(n_subwords, admission)
-        self._set_subwords(subwords := self._frequent_subwords(usage, admission, n_subwords))
+        subwords = self._frequent_subwords(usage, admission, n_subwords)
+        self._set_subwords(subwords)
         self._fill(len(subwords.gains), admission)
         gains = macros.gains[macros.chosen]
         macros.recount(macros.chosen, self.pretoken_costs, as_shipped=True)

@@ -1,0 +1,29 @@
+"""What the model layer relies on in torch and transformers beyond their documented names."""
+
+from pathlib import Path
+
+import pytest
+import torch
+import toys
+from transformers import LlamaForCausalLM
+
+from vocabx_hf.model import upstream
+
+CPU_INFO = Path("/proc/cpuinfo")
+
+
+@pytest.mark.skipif(not CPU_INFO.exists(), reason="Only Linux lists the CPU's instructions")
+def test_bfloat16_is_found_where_the_cpu_has_it():
+    assert upstream.cpu_has_bfloat16() == ("avx512_bf16" in CPU_INFO.read_text())
+
+
+def test_the_modules_kept_in_float32_are_those_that_loading_keeps(tmp_path):
+    class Exacting(LlamaForCausalLM):
+        _keep_in_fp32_modules_strict = ["up_proj"]  # noqa: RUF012
+
+    plain = toys.model(toys.tokenizer())
+    plain.save_pretrained(tmp_path)
+    model = Exacting.from_pretrained(tmp_path, dtype="bfloat16")
+    kept = {name.split(".")[-2] for name, weight in model.named_parameters() if weight.dtype == torch.float32}
+    assert set(upstream.modules_kept_in_float32(model)) == kept == {"up_proj"}
+    assert not upstream.modules_kept_in_float32(plain)
