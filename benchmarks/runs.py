@@ -16,12 +16,16 @@ from common import RESULTS, digest, key_of
 HEADER = ["Measure", "Control", "Ours", "Difference, 95% interval", "Fewer tokens", "Length", "Do not stop"]
 
 
+def chosen(run):
+    """Whether the command line, which is CORPORA MODELS [PATTERN ...], picks the run."""
+    return len(sys.argv) > 2 and any(fnmatch(run.name, pattern) for pattern in sys.argv[3:] or ["*"])
+
+
 def finish_chosen(jobs):
-    """Of the (run, split, sampling) triples, those whose names the command line picks."""
-    corpora, models, *patterns = sys.argv[1:] or (None, None)
-    for run, *scoring in jobs if corpora else ():
-        if any(fnmatch(run.name, pattern) for pattern in patterns or ["*"]):
-            run.finish(corpora, models, *scoring)
+    """Each job is (run, split, sampling)."""
+    for run, *scoring in jobs:
+        if chosen(run):
+            run.finish(*sys.argv[1:3], *scoring)
 
 
 def by_example(result, measure):

@@ -12,7 +12,7 @@ from contextlib import ExitStack
 from functools import partial
 
 from common import HERE, VOCABX, print_table, splits, stored, timed
-from gguf_accuracy import serving
+from runtimes import serving
 
 N_REPEATS, N_REQUESTS = 3, {"transformers": 4, "vllm": 34, "llama.cpp": 34}
 
@@ -24,7 +24,8 @@ def measure(corpora, task, control, adapted, backend):
     with ExitStack() as stack:
         if backend == "llama.cpp":
             for flag, folder in (("--control-url", control), ("--url", adapted)):
-                command += [flag, stack.enter_context(serving(folder, "q8_0", "--data", train, "--allow-mismatch")).url]
+                server = serving(folder, "--dtype", "q8_0", "--data", train, "--allow-mismatch", n_slots=16)
+                command += [flag, stack.enter_context(server).url]
         else:
             command += ["--backend", backend]
         return json.loads(timed(*command)[0])

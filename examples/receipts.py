@@ -10,6 +10,7 @@ import sys
 import torch
 from datasets import Dataset
 from PIL import Image, ImageDraw, ImageFont
+from transformers import AutoModelForImageTextToText, AutoProcessor
 from trl import SFTConfig, SFTTrainer
 
 from vocabx_hf import VocabXCallback
@@ -39,14 +40,26 @@ def example(generator):
     }
 
 
-model, output, *given = sys.argv[1:]
-n_examples = int(given[0]) if given else 400
-generator, gpu = random.Random(0), torch.cuda.is_available()
-SFTTrainer(
-    model=model,
-    train_dataset=Dataset.from_list([example(generator) for _ in range(n_examples)]),
-    eval_dataset=Dataset.from_list([example(generator) for _ in range(n_examples // 10)]),
-    # A limit on the length could cut an image's tokens.
-    args=SFTConfig(output, num_train_epochs=1, learning_rate=1e-4, max_length=None, bf16=gpu, use_cpu=not gpu),
-    callbacks=[VocabXCallback()],  # The added line.
-).train()
+def load(name):
+    model = AutoModelForImageTextToText.from_pretrained(name, dtype="float32")
+    # The image encoder reads print already. Frozen, it needs no backward pass.
+    for path, weight in model.named_parameters():
+        weight.requires_grad = "vision" not in path
+    # One tile holds a small receipt. SmolVLM would otherwise scale it up, and cut it into 17.
+    return model, AutoProcessor.from_pretrained(name, do_image_splitting=False)
+
+
+if __name__ == "__main__":
+    name, output, *given = sys.argv[1:]
+    n_examples = int(given[0]) if given else 400
+    generator, gpu = random.Random(0), torch.cuda.is_available()
+    model, processor = load(name)
+    SFTTrainer(
+        model=model,
+        processing_class=processor,
+        train_dataset=Dataset.from_list([example(generator) for _ in range(n_examples)]),
+        eval_dataset=Dataset.from_list([example(generator) for _ in range(n_examples // 10)]),
+        # A limit on the length could cut an image's tokens.
+        args=SFTConfig(output, num_train_epochs=1, learning_rate=3e-4, max_length=None, bf16=gpu, use_cpu=not gpu),
+        callbacks=[VocabXCallback()],  # The added line.
+    ).train()

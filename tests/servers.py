@@ -1,4 +1,4 @@
-"""Stock llama-server and Ollama, started on the loopback interface for one test."""
+"""Stock llama-server, Ollama and vLLM, started on the loopback interface for one test."""
 
 import json
 import os
@@ -11,6 +11,12 @@ from urllib.request import ProxyHandler, Request, build_opener
 
 import pytest
 
+VLLM_ON_LOOPBACK = {
+    "VLLM_HOST_IP": "127.0.0.1", "VLLM_LOOPBACK_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1",
+    "VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_CPU_KVCACHE_SPACE": "1",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+}  # fmt: skip
+
 
 class Server:
     def __init__(self):
@@ -18,23 +24,31 @@ class Server:
             self.port = probe.getsockname()[1]
         self.url = f"http://127.0.0.1:{self.port}"
 
-    def ask(self, path, timeout=120, **body):
-        request = Request(self.url + path, json.dumps(body).encode() if body else None)
+    def send(self, path, timeout=120, **body):
+        data = json.dumps(body).encode() if body else None
+        request = Request(self.url + path, data, {"Content-Type": "application/json"})
         with build_opener(ProxyHandler({})).open(request, timeout=timeout) as reply:
-            return json.load(reply)
+            return reply.read().decode()
+
+    def ask(self, path, **body):
+        return json.loads(self.send(path, **body))
+
+    def deltas(self, **body):
+        """Of a streamed chat."""
+        lines = self.send("/v1/chat/completions", stream=True, **body).splitlines()
+        return [json.loads(line[5:])["choices"][0]["delta"] for line in lines if line.startswith("data: {")]
 
     def ids(self, text):
         return self.ask("/tokenize", content=text)["tokens"]
 
     @contextmanager
     def running(self, command, ready, **environment):
-        quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-        with subprocess.Popen(list(map(str, command)), env=os.environ | environment, **quiet) as process:
+        with subprocess.Popen(list(map(str, command)), env=os.environ | environment, stdout=2) as process:
             try:
-                for _ in range(1200):
+                for _ in range(6000):
                     assert process.poll() is None, f"This stopped: {command}"
                     with suppress(OSError):
-                        self.ask(ready)
+                        self.send(ready)
                         break
                     time.sleep(0.1)
                 yield self
@@ -54,11 +68,21 @@ def llama_server(file, *flags):
 
 
 @contextmanager
-def ollama(folder):
+def ollama(folder, **environment):
     """Serves, as `ours`, the model of the Modelfile in a folder."""
     server, path = Server(), program("ollama")
-    environment = {"OLLAMA_HOST": f"127.0.0.1:{server.port}", "HOME": str(folder), "OLLAMA_NO_CLOUD": "1"}
+    environment |= {"OLLAMA_HOST": f"127.0.0.1:{server.port}", "HOME": str(folder), "OLLAMA_NO_CLOUD": "1"}
     environment["OLLAMA_MODELS"] = str(folder / "models")
     with server.running([path, "serve"], "/api/version", **environment):
         subprocess.run([path, "create", "ours"], cwd=folder, env=os.environ | environment, check=True)
         yield server
+
+
+def vllm(folder, *flags, grammar="xgrammar", length=512):
+    """Serves the folder as `ours`."""
+    server = Server()
+    command = [os.environ["VOCABX_VLLM_PYTHON"], "-m", "vllm.entrypoints.openai.api_server", "--model", folder]
+    command += ["--served-model-name", "ours", "--host", "127.0.0.1", "--port", server.port, "--dtype", "float32"]
+    command += ["--enforce-eager", "--max-model-len", length, "--distributed-executor-backend", "uni"]
+    command += ["--structured-outputs-config", json.dumps({"backend": grammar})]
+    return server.running([*command, *flags], "/health", **VLLM_ON_LOOPBACK)

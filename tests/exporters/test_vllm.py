@@ -1,15 +1,11 @@
-"""A real vLLM server on the loopback interface, serving a LoRA run's merged export. Run with `make test-vllm`."""
+"""A real vLLM server on the loopback interface. Run with `make test-vllm`."""
 
 import json
-import os
-import socket
-import subprocess
-import time
-from urllib.request import Request, urlopen
 
 import pytest
 import toys
 from peft import LoraConfig
+from servers import vllm
 from trainers import config, sft
 from transformers import AutoTokenizer
 
@@ -25,8 +21,16 @@ ROWS = [
 ]
 QUESTION, ANSWER = ROWS[0]["messages"][:-1], ROWS[0]["messages"][-1]["content"]
 CALL = {"name": "set_alarm", "arguments": {"alarm_sound": "bell", "is_daily": True}}
-TOOLS = [{"type": "function", "function": {"name": "set_alarm", "parameters": {"type": "object"}}}]
+PARAMETERS = {
+    "type": "object",
+    "properties": {"alarm_sound": {"enum": ["bell"]}, "is_daily": {"const": True}},
+    "required": ["alarm_sound", "is_daily"],
+    "additionalProperties": False,
+}
+TOOLS = [{"type": "function", "function": {"name": "set_alarm", "parameters": PARAMETERS}}]
 CALLS = [toys.chat(f"Wake me at {i}", f"<tool_call>\n{json.dumps(CALL)}\n</tool_call>") for i in range(30)]
+THOUGHT, REPLY = "The user asks for the value of the option.", "It is the default of the parser."
+THOUGHTS = [toys.chat(f"Think of {i}", f"<think>{THOUGHT}</think>{REPLY}") for i in range(30)]
 # The tools are left out of the prompt, which a tiny model could not read past.
 TEMPLATE = toys.TEMPLATE.replace("{% if tools %}", "{% if false %}")
 SCHEMA = {
@@ -36,26 +40,26 @@ SCHEMA = {
     "additionalProperties": False,
 }
 TIED, UNTIED = ("qwen2", True, "xgrammar"), ("llama", False, "guidance")
-LOCAL_ONLY = {
-    "VLLM_HOST_IP": "127.0.0.1", "VLLM_LOOPBACK_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1",
-    "VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_CPU_KVCACHE_SPACE": "1",
-    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-}  # fmt: skip
+CHAT = {"model": "ours", "messages": QUESTION, "temperature": 0, "max_tokens": 200}
 
 
-class Server:
-    def __init__(self, url, folder, grammar):
-        self.url, self.folder, self.grammar = url, folder, grammar
-        self.tokenizer = AutoTokenizer.from_pretrained(folder)
+def chat(server, **settings):
+    return server.ask("/v1/chat/completions", **CHAT | settings, return_token_ids=True)["choices"][0]
 
-    def post(self, path, **body):
-        data = json.dumps({"model": "ours", **body}).encode()
-        with urlopen(Request(self.url + path, data, {"Content-Type": "application/json"}), timeout=120) as reply:
-            return reply.read().decode()
 
-    def chat(self, **settings):
-        body = {"messages": QUESTION, "temperature": 0, "max_tokens": 80, "return_token_ids": True, **settings}
-        return self.post("/v1/chat/completions", **body)
+def streamed(server, field, **settings):
+    return [delta.get(field) or "" for delta in server.deltas(**CHAT | settings)]
+
+
+def tiny_model(tokenizer, model_type, tied):
+    return toys.model(tokenizer, model_type, tie_word_embeddings=tied, hidden_size=128, head_dim=64)
+
+
+def train(model, tokenizer, rows, folder, **keywords):
+    args = config(folder, max_steps=400, per_device_train_batch_size=8, learning_rate=5e-3, logging_steps=400)
+    trainer = sft(model, tokenizer, toys.completions(rows), args, callbacks=[VocabXCallback()], **keywords)
+    trainer.train()
+    return trainer.model
 
 
 # qwen2 is a model type whose tokenizer transformers would rebuild.
@@ -64,78 +68,59 @@ def server(request, tmp_path_factory):
     model_type, tied, grammar = request.param
     folder, tokenizer = tmp_path_factory.mktemp("served"), toys.tokenizer(template=TEMPLATE)
     tokenizer.add_tokens(["<tool_call>", "</tool_call>"])
-    model = toys.model(tokenizer, model_type, tie_word_embeddings=tied, hidden_size=128, head_dim=64)
-    lora = LoraConfig(r=8, target_modules="all-linear", task_type="CAUSAL_LM")
-    args = config(folder, max_steps=400, per_device_train_batch_size=8, learning_rate=5e-3, logging_steps=400)
-    sft(model, tokenizer, toys.completions(ROWS + CALLS), args, peft_config=lora, callbacks=[VocabXCallback()]).train()
-
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    command = [os.environ["VOCABX_VLLM_PYTHON"], "-m", "vllm.entrypoints.openai.api_server", "--model", folder]
-    command += ["--served-model-name", "ours", "--host", "127.0.0.1", "--port", str(port), "--dtype", "float32"]
-    command += ["--enforce-eager", "--max-model-len", "512", "--distributed-executor-backend", "uni"]
-    command += ["--structured-outputs-config", json.dumps({"backend": grammar})]
-    command += ["--enable-auto-tool-choice", "--tool-call-parser", "hermes"]
-    with subprocess.Popen(command, env=os.environ | LOCAL_ONLY) as process:
-        try:
-            for _ in range(400):
-                assert process.poll() is None
-                with socket.socket() as knock:
-                    if knock.connect_ex(("127.0.0.1", port)) == 0:
-                        break
-                time.sleep(1)
-            yield Server(f"http://127.0.0.1:{port}", folder, grammar)
-        finally:
-            process.terminate()
+    train(tiny_model(tokenizer, model_type, tied), tokenizer, ROWS + CALLS, folder)
+    parser = ["--enable-auto-tool-choice", "--tool-call-parser", "hermes"]
+    with vllm(folder, *parser, grammar=grammar) as server:
+        server.folder, server.grammar, server.tokenizer = folder, grammar, AutoTokenizer.from_pretrained(folder)
+        yield server
 
 
 def test_its_ids_equal_ours(server):
     for text in (ANSWER, *toys.AWKWARD):
-        assert json.loads(server.post("/tokenize", prompt=text))["tokens"] == server.tokenizer.encode(text)
+        assert server.ask("/tokenize", model="ours", prompt=text)["tokens"] == server.tokenizer.encode(text)
 
 
 def test_chat_writes_macros_and_stops(server):
-    (selection,) = json.loads(server.chat())["choices"]
-    assert (selection["message"]["content"], selection["finish_reason"]) == (ANSWER, "stop")
-    assert selection["token_ids"][:-1] == server.tokenizer.encode(ANSWER)
+    choice = chat(server)
+    assert (choice["message"]["content"], choice["finish_reason"]) == (ANSWER, "stop")
+    assert choice["token_ids"][:-1] == server.tokenizer.encode(ANSWER)
 
 
 def test_accented_macros_stream_whole(server):
-    lines = [line[5:] for line in server.chat(stream=True).splitlines() if line.startswith("data: {")]
-    parts = [json.loads(line)["choices"][0]["delta"].get("content") or "" for line in lines]
+    parts = streamed(server, "content")
     assert "".join(parts) == ANSWER
     assert any('{"avaliação": "' in part for part in parts)
 
 
 def test_a_stop_string_inside_a_macro_cuts_the_text_exactly(server):
-    (selection,) = json.loads(server.chat(stop=["seção"]))["choices"]
-    assert selection["message"]["content"] == ANSWER.partition("seção")[0]
+    assert chat(server, stop=["seção"])["message"]["content"] == ANSWER.partition("seção")[0]
 
 
-# Under LoRA, the tiny tied model cannot learn to write the tags, whose rows are random and frozen.
-@pytest.mark.parametrize("server", [UNTIED], indirect=True, ids=str)
-def test_the_tool_parser_gives_the_same_call_streamed_and_not(server):
-    asked = {"messages": CALLS[0]["messages"][:-1], "tools": TOOLS}
-    (selection,) = json.loads(server.chat(**asked))["choices"]
-    (call,) = (each["function"] for each in selection["message"]["tool_calls"])
+@pytest.mark.parametrize("prefill", ["{", '{"', '{"avaliação'])
+def test_a_prefill_is_finished(server, prefill):
+    messages = [*QUESTION, {"role": "assistant", "content": prefill}]
+    choice = chat(server, messages=messages, continue_final_message=True, add_generation_prompt=False)
+    assert prefill + choice["message"]["content"] == ANSWER
+
+
+@pytest.mark.parametrize("tool_choice", ["auto", "required", {"type": "function", "function": {"name": "set_alarm"}}])
+def test_the_tool_parser_gives_the_same_call_streamed_and_not(server, tool_choice):
+    asked = {"messages": CALLS[0]["messages"][:-1], "tools": TOOLS, "tool_choice": tool_choice}
+    choice = chat(server, **asked)
+    (call,) = (each["function"] for each in choice["message"]["tool_calls"])
     assert {"name": call["name"], "arguments": json.loads(call["arguments"])} == CALL
-    assert len(selection["token_ids"]) < 10
+    assert len(choice["token_ids"]) < 10 or tool_choice != "auto"
 
-    lines = [line[5:] for line in server.chat(stream=True, **asked).splitlines() if line.startswith("data: {")]
-    parts = [
-        each["function"] for line in lines for each in json.loads(line)["choices"][0]["delta"].get("tool_calls", ())
-    ]
+    parts = [each["function"] for calls in streamed(server, "tool_calls", **asked) for each in calls]
     name, arguments = ("".join(part.get(key) or "" for part in parts) for key in ("name", "arguments"))
     assert {"name": name, "arguments": json.loads(arguments)} == CALL
 
 
-def test_json_schema_output_is_valid_and_under_xgrammar_keeps_every_macro(server):
-    response_format = {"type": "json_schema", "json_schema": {"name": "grade", "schema": SCHEMA}}
-    (selection,) = json.loads(server.chat(response_format=response_format))["choices"]
-    print(server.grammar, [server.tokenizer.decode([i]) for i in selection["token_ids"]])
-    assert json.loads(selection["message"]["content"]).keys() == SCHEMA["properties"].keys()
+def test_json_schema_output_is_right_and_under_xgrammar_keeps_every_macro(server):
+    choice = chat(server, response_format={"type": "json_schema", "json_schema": {"name": "grade", "schema": SCHEMA}})
+    assert json.loads(choice["message"]["content"]) == json.loads(ANSWER)
     if server.grammar == "xgrammar":
-        assert selection["token_ids"][:-1] == server.tokenizer.encode(ANSWER)
+        assert choice["token_ids"][:-1] == server.tokenizer.encode(ANSWER)
 
 
 def test_bench_measures_through_the_server(server, vocabx, tmp_path):
@@ -145,3 +130,35 @@ def test_bench_measures_through_the_server(server, vocabx, tmp_path):
     )
     (result,) = json.loads(out)
     assert (code, result["adapted"]["quality"]["valid_json"], result["adapted"]["outcomes"]["complete"]) == (0, 1, 12)
+
+
+def test_the_reasoning_parser_parts_the_thought_from_the_reply_streamed_and_not(tmp_path):
+    tokenizer = toys.tokenizer()
+    tokenizer.add_tokens(["<think>", "</think>"])
+    train(tiny_model(tokenizer, "qwen3", False), tokenizer, THOUGHTS, tmp_path)
+    asked = {"messages": THOUGHTS[0]["messages"][:-1]}
+    with vllm(tmp_path, "--reasoning-parser", "qwen3") as server:
+        choice = chat(server, **asked)
+        assert (choice["message"]["reasoning"], choice["message"]["content"]) == (THOUGHT, REPLY)
+        assert len(choice["token_ids"]) < 10
+        assert ["".join(streamed(server, field, **asked)) for field in ("reasoning", "content")] == [THOUGHT, REPLY]
+
+
+@pytest.mark.parametrize(("model_type", "tied"), [("llama", False), ("qwen3", True)])
+def test_two_adapters_on_one_swapped_base_each_give_their_own_answer(model_type, tied, vocabx, tmp_path):
+    base, swapped, tokenizer = tmp_path / "base", tmp_path / "swapped", toys.tokenizer()
+    tiny_model(tokenizer, model_type, tied).save_pretrained(base)
+    tokenizer.save_pretrained(base)
+    answers = {"grades": ANSWER, "replies": REPLY}
+    rows = {name: [toys.chat(f"Essay {i} is good", answer) for i in range(30)] for name, answer in answers.items()}
+    data = toys.write_examples(tmp_path / "data.jsonl", rows["grades"] + rows["replies"])
+    assert vocabx("adapt", "--model", base, "--data", data, "--epochs", 0, "-o", swapped)[0] == 0
+    for name in answers:
+        lora = LoraConfig(r=8, target_modules="all-linear", task_type="CAUSAL_LM")
+        train(str(swapped), None, rows[name], tmp_path / "run", peft_config=lora).save_pretrained(tmp_path / "adapter")
+        assert vocabx("export", tmp_path / "adapter", "--format", "lora", "-o", tmp_path / name)[0] == 0
+
+    modules = [f"{name}={tmp_path / name}" for name in answers]
+    flags = ["--enable-lora", "--max-loras", 2, "--max-lora-rank", 64, "--dtype", "bfloat16", "--lora-modules"]
+    with vllm(swapped, *flags, *modules) as server:
+        assert {name: chat(server, model=name)["message"]["content"] for name in answers} == answers

@@ -1,0 +1,141 @@
+"""Train SmolVLM-256M on the receipts of examples/receipts.py, with the callback and without, and compare the answers.
+
+    python benchmarks/images.py [MODELS]    run what is missing, then print the table
+
+The trained models go into MODELS. The image encoder is frozen, so its output for each image is kept there too.
+"""
+
+import hashlib
+import json
+import random
+import runpy
+import sys
+import time
+from pathlib import Path
+
+from common import HERE, RESULTS, digest, key_of, print_table
+from runs import HEADER, comparison, summary
+
+MODEL, LEARNING_RATE, BATCH_SIZE, MAX_NEW_TOKENS = "HuggingFaceTB/SmolVLM-256M-Instruct", 3e-4, 8, 160
+# Each split's size and seed. The training receipts are the example's own.
+SPLITS = {"train": (400, 0), "validation": (40, 1), "test": (150, 2)}
+
+
+def script():
+    return runpy.run_path(str(HERE.parent / "examples" / "receipts.py"))
+
+
+def receipts(split):
+    size, seed = SPLITS[split]
+    draw, generator = script()["example"], random.Random(seed)
+    return [draw(generator) for _ in range(size)]
+
+
+def encode_once(model, models):
+    import torch
+    from transformers.modeling_outputs import BaseModelOutput
+
+    encoder, folder = model.get_encoder(modality="image"), Path(models, "encoded_images")
+    stock = encoder.forward
+    folder.mkdir(parents=True, exist_ok=True)
+
+    def encoded(pixels, mask):
+        path = folder / hashlib.sha256(pixels.cpu().numpy().tobytes()).hexdigest()
+        if not path.exists():
+            torch.save(stock(pixels[None], mask[None]).last_hidden_state[0], draft := path.with_suffix(".part"))
+            draft.rename(path)
+        return torch.load(path)
+
+    def forward(pixel_values, patch_attention_mask, **_):
+        return BaseModelOutput(torch.stack(list(map(encoded, pixel_values, patch_attention_mask))))
+
+    encoder.forward = forward
+
+
+def key(side):
+    answers = [example["completion"] for example in receipts("train")]
+    return key_of([MODEL, LEARNING_RATE, BATCH_SIZE, side], answers, uses_product=side != "control")
+
+
+def trained(side, models):
+    import torch
+    from datasets import Dataset
+    from trl import SFTConfig, SFTTrainer
+
+    from vocabx_hf import VocabXCallback
+
+    folder = Path(models, f"smolvlm-receipts-{side}.{digest(key(side))}")
+    if (folder / "seconds.json").exists():
+        return folder
+    start = time.process_time()
+    model, processor = script()["load"](MODEL)
+    encode_once(model, models)
+    args = SFTConfig(
+        str(folder),
+        num_train_epochs=1,
+        learning_rate=LEARNING_RATE,
+        per_device_train_batch_size=BATCH_SIZE,
+        max_length=None,
+        bf16=False,
+        use_cpu=not torch.cuda.is_available(),
+        gradient_checkpointing=False,
+        save_strategy="no",
+        logging_steps=5,
+        disable_tqdm=True,
+    )
+    data, callbacks = Dataset.from_list(receipts("train")), [] if side == "control" else [VocabXCallback()]
+    trainer = SFTTrainer(model=model, processing_class=processor, train_dataset=data, args=args, callbacks=callbacks)
+    trainer.train()
+    if side == "control":
+        trainer.save_model()
+    (folder / "seconds.json").write_text(json.dumps(round(time.process_time() - start)))
+    return folder
+
+
+def prompt_text(processor, example):
+    content = [{"type": "image"}, {"type": "text", "text": example["prompt"][0]["content"]}]
+    return processor.apply_chat_template([{"role": "user", "content": content}], add_generation_prompt=True)
+
+
+def answers(folder, examples, models):
+    """Through the stock loaders and `generate`."""
+    from decoding import Answer
+    from transformers import AutoModelForImageTextToText, AutoProcessor
+
+    model = AutoModelForImageTextToText.from_pretrained(folder, dtype="float32")
+    processor = AutoProcessor.from_pretrained(folder)
+    encode_once(model, models)
+    stop = processor.tokenizer.convert_tokens_to_ids("<end_of_utterance>")
+    for start in range(0, len(examples), 25):
+        batch = examples[start : start + 25]
+        texts = [prompt_text(processor, example) for example in batch]
+        inputs = processor(text=texts, images=[example["images"] for example in batch], return_tensors="pt")
+        written = model.generate(**inputs, do_sample=False, max_new_tokens=MAX_NEW_TOKENS)
+        for ids in written[:, inputs["input_ids"].shape[1] :].tolist():
+            end = [*ids, stop].index(stop)
+            yield Answer(processor.decode(ids[:end]), end + 1, stop in ids)
+
+
+def path_of(side, split):
+    return RESULTS / "accuracy" / f"smolvlm-receipts-{side}.{split}.json"
+
+
+def finish(side, models, split="test"):
+    from transformers import AutoTokenizer
+
+    path = path_of(side, split)
+    if path.exists() and json.loads(path.read_text())["key"] == key(side):
+        return
+    folder, examples = trained(side, models), receipts(split)
+    written = list(answers(folder, examples, models))
+    folder.with_name(f"{folder.name}.{split}.answers.json").write_text(json.dumps(written, indent=1))
+    result = summary("receipts", examples, written, AutoTokenizer.from_pretrained(MODEL), [])
+    path.write_text(json.dumps({**result, "key": key(side)}, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    for models in sys.argv[1:]:
+        finish("control", models)
+        finish("vocabx", models)
+    pair = [json.loads(path_of(side, "test").read_text()) for side in ("control", "vocabx")]
+    print_table(HEADER, comparison([pair]))
