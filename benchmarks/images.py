@@ -2,19 +2,26 @@
 
     python benchmarks/images.py [MODELS]    run what is missing, then print the table
 
-The trained models go into MODELS. The image encoder is frozen, so its output for each image is kept there too.
+The trained models go into MODELS. The image encoder is frozen, so its output for each image is kept there too. With
+the Python of an environment that has vLLM in VOCABX_VLLM_PYTHON, it also serves our folder there.
 """
 
+import base64
 import hashlib
+import io
 import json
+import os
 import random
 import runpy
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from common import HERE, RESULTS, digest, key_of, print_table
 from runs import HEADER, comparison, summary
+
+sys.path.append(str(HERE.parent / "tests"))
 
 MODEL, LEARNING_RATE, BATCH_SIZE, MAX_NEW_TOKENS = "HuggingFaceTB/SmolVLM-256M-Instruct", 3e-4, 8, 160
 # Each split's size and seed. The training receipts are the example's own.
@@ -116,6 +123,35 @@ def answers(folder, examples, models):
             yield Answer(processor.decode(ids[:end]), end + 1, stop in ids)
 
 
+def as_request(example):
+    example["images"][0].save(png := io.BytesIO(), "png")
+    image = {"url": "data:image/png;base64," + base64.b64encode(png.getvalue()).decode()}
+    content = [{"type": "image_url", "image_url": image}, {"type": "text", "text": example["prompt"][0]["content"]}]
+    return {"model": "ours", "messages": [{"role": "user", "content": content}], "max_tokens": MAX_NEW_TOKENS}
+
+
+def compare_with_vllm(models):
+    """Count the test receipts for which vLLM reads the ids and writes the answer that transformers does."""
+    from servers import vllm
+    from transformers import AutoProcessor
+
+    folder, examples = trained("vocabx", models), receipts("test")
+    processor = AutoProcessor.from_pretrained(folder)
+
+    def ask(example):
+        asked = as_request(example) | {"temperature": 0, "return_token_ids": True}
+        return server.ask("/v1/chat/completions", timeout=1800, **asked)
+
+    with vllm(folder) as server, ThreadPoolExecutor(BATCH_SIZE) as pool:
+        replies = list(pool.map(ask, examples))
+    counts = {"receipts": len(examples), "same_ids": 0, "same_answers": 0}
+    for example, reply, answer in zip(examples, replies, answers(folder, examples, models), strict=True):
+        (ids,) = processor(text=prompt_text(processor, example), images=example["images"])["input_ids"]
+        counts["same_ids"] += reply["prompt_token_ids"] == ids
+        counts["same_answers"] += reply["choices"][0]["message"]["content"] == answer.text
+    path_of("vocabx", "test.vllm").write_text(json.dumps(counts | {"key": key("vocabx")}, indent=1) + "\n")
+
+
 def path_of(side, split):
     return RESULTS / "accuracy" / f"smolvlm-receipts-{side}.{split}.json"
 
@@ -137,5 +173,8 @@ if __name__ == "__main__":
     for models in sys.argv[1:]:
         finish("control", models)
         finish("vocabx", models)
+        if "VOCABX_VLLM_PYTHON" in os.environ:
+            compare_with_vllm(models)
     pair = [json.loads(path_of(side, "test").read_text()) for side in ("control", "vocabx")]
     print_table(HEADER, comparison([pair]))
+    print(path_of("vocabx", "test.vllm").read_text())
