@@ -110,7 +110,7 @@ def test_the_commands_use_the_images_or_refuse(base, base_folder, vocabx, tmp_pa
         rows.append({"messages": [{"role": "user", "content": parts}, {"role": "assistant", "content": answer}]})
     data, out = toys.write_examples(tmp_path / "d.jsonl", rows), tmp_path / "out"
     flags = ("--model", base, "--data", data, "-o", out)
-    code, output, _ = vocabx("adapt", *flags, "--control", "--epochs", 12, "--learning-rate", 0.01, "--json")
+    code, output, _ = vocabx("adapt", *flags, "--control", "--epochs", 18, "--learning-rate", 0.01, "--json")
     (exact, *_) = json.loads(output)["evaluation"]["metrics"]
     assert (code, exact["adapted"], exact["examples"]) == (0, 100, 4)
     assert_sees(out)

@@ -51,7 +51,7 @@ def test_a_sharded_run_matches_an_unsharded_one_and_exports_whole_weights(kind, 
 
 
 WAITER = """
-import datetime, time, pytest, torch.distributed as dist
+import datetime, os, time, pytest, torch.distributed as dist
 from vocabx_hf.training.distributed.processes import run_on_main
 dist.init_process_group("gloo")
 run_on_main(int)
@@ -59,6 +59,7 @@ dist.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=0.2))
 assert run_on_main(lambda: time.sleep(1) or "done") == "done"
 with pytest.raises((ZeroDivisionError, ValueError), match="division by zero"):
     run_on_main(lambda: 1 / 0)
+os._exit(0)  # Gloo's threads may abort an interpreter that shuts down right after a collective.
 """
 
 

@@ -51,7 +51,24 @@ def test_a_loop_is_read_and_only_the_way_out_of_it_is_learnt(seed):
     assert all(labels[new.sources[at]] >= 0 and new.ids[at] != tokenizer.eos_token_id for at in copies)
     way_out = new.ids[copies[-1] + 1]
     assert new.labels[copies[0]] == way_out != new.ids[copies[0]]
-    assert {new.labels[at] for at in copies} <= {way_out, ids[ids.index(tokenizer.eos_token_id, answer_start(labels)) - 1], -100}
+    assert {new.labels[at] for at in copies} <= {
+        way_out,
+        ids[ids.index(tokenizer.eos_token_id, answer_start(labels)) - 1],
+        -100,
+    }
+
+
+def test_a_thought_and_its_reply_both_loop_and_a_text_that_was_cut_short_does_not():
+    tokenizer, pieces = adapted("qwen")
+    thought, reply, special = [5, 6, 7, 8], [9, 10, 11, 12], [tokenizer.eos_token_id]
+
+    def copied(ids):
+        looped = [with_loop(unchanged(ids, ids), 0, pieces, random.Random(seed)).ids for seed in range(50)]
+        assert max(map(len, looped)) <= len(ids) + 2 * len(thought)
+        return {i for each in looped for i in each if each.count(i) > ids.count(i)}
+
+    assert copied(special + thought + special + reply + special) == {*thought[1:], *reply[1:]}
+    assert copied(special + thought + special + reply) == {*thought[1:]}
 
 
 @pytest.mark.parametrize("style", toys.STYLES)
@@ -114,13 +131,14 @@ def test_a_batch_with_what_a_change_of_length_would_break_is_left_alone(tmp_path
 
 def test_a_trained_model_finishes_a_prefill_and_reads_a_stripped_prompt(tmp_path):
     answers = {topic: f'{{"department_name": "{topic}", "is_urgent": false}}' for topic in ("file", "parser")}
-    rows = [toys.chat(f"{i} the {topic}", answers[topic]) for i in range(100) for topic in answers]
+    rows = [toys.chat(f"{i} the {topic}", answers[topic], system=None) for i in range(100) for topic in answers]
     tokenizer = toys.tokenizer()
     args = config(tmp_path, max_steps=300, per_device_train_batch_size=8, logging_steps=500)
-    trainer = sft(toys.model(tokenizer), tokenizer, toys.completions(rows), args, callbacks=[VocabXCallback()])
+    model = toys.model(tokenizer, initializer_range=0.1)  # From smaller weights, it never learns to read the topic.
+    trainer = sft(model, tokenizer, toys.completions(rows), args, callbacks=[VocabXCallback()])
     trainer.train()
 
-    prompt = Renderer(tokenizer).question(*toys.parsed([toys.chat("777 the parser", "?")])).prompt
+    prompt = Renderer(tokenizer).question(*toys.parsed([toys.chat("777 the parser", "?", system=None)])).prompt
     stops = [tokenizer.eos_token_id]
     (own,) = generate(trainer.model, [tokenizer.encode(prompt)], stops, 20)
     assert tokenizer.decode(own[:-1]) == answers["parser"]

@@ -9,6 +9,7 @@ the later ones it is the token that closes the answer.
 from __future__ import annotations
 
 import random
+from itertools import groupby
 
 from vocabx_hf.tokenizer.pieces import Pieces
 from vocabx_hf.training.splits.sequences import Resplit
@@ -16,6 +17,8 @@ from vocabx_hf.training.splits.sequences import Resplit
 LOOPED_EXAMPLES = 0.1
 # The copies of a loop, together. That is two of a sentence, and it bounds what they cost.
 MAX_COPIED_TOKENS = 48
+# They are at most this many times the answer, too. Their labels would otherwise outweigh a short answer's own.
+_MAX_GROWTH = 2
 # Fewer repeated tokens may be meant, as in a name or a list of zeros.
 _MIN_LOOP_TOKENS = 8
 
@@ -23,33 +26,48 @@ _MIN_LOOP_TOKENS = 8
 def with_loop(example: Resplit, answer_start: int, pieces: Pieces, chance: random.Random) -> Resplit:
     """The example with a stretch of its last answer repeated, or as it is if the answer has no place for that."""
     ids, labels, sources = example
-    start = next((at for at, source in enumerate(sources) if source >= answer_start), len(ids))
-    stop = next((at for at in range(start, len(ids)) if ids[at] in pieces.added or labels[at] < 0), len(ids) - 1)
-    if stop - start < 2:
+    closed = _closed_parts(example, answer_start, pieces)
+    if not closed:
         return example
+    (part,) = chance.choices(closed, list(map(len, closed)))
+    n_copied = min(MAX_COPIED_TOKENS, _MAX_GROWTH * len(part))
 
-    last_pieces = {at: pieces.of_macros.get(ids[at], (ids[at],))[-1] for at in range(start, stop)}
-    end = chance.randint(start + 2, stop)
-    stretches = [(first, end) for first in range(max(start + 1, end - MAX_COPIED_TOKENS // 2), end)]
-    # A real loop comes back to a word, and goes on from it as it did the first time.
-    natural = [
+    # There is room for two copies or more. No stretch holds the part's first token, which opens it.
+    stretches = [
         (first, end)
-        for end in range(start + 2, stop + 1)
-        for first in range(max(start + 1, end - MAX_COPIED_TOKENS // 2), end)
-        if last_pieces[first - 1] == last_pieces[end - 1]
+        for end in range(part.start + 2, part.stop + 1)
+        for first in range(max(part.start + 1, end - n_copied // 2), end)
     ]
+    # A real loop comes back to a word, and goes on from it as it did the first time.
+    last_pieces = {at: pieces.of_macros.get(ids[at], (ids[at],))[-1] for at in part}
+    natural = [(first, end) for first, end in stretches if last_pieces[first - 1] == last_pieces[end - 1]]
     first, end = chance.choice(natural if natural and chance.random() < 0.5 else stretches)
     # Where the answer itself goes on with the stretch, there is no way out to learn.
     if labels[end] in (labels[first], -100):
         return example
 
     length = end - first
-    n_copies = MAX_COPIED_TOKENS // length
+    n_copies = n_copied // length
     n_unlearnt = max(length, _MIN_LOOP_TOKENS)
-    looped = [-100 if at < n_unlearnt else labels[stop - 1] for at in range(n_copies * length)]
+    looped = [-100 if at < n_unlearnt else labels[part[-1]] for at in range(n_copies * length)]
     looped[::length] = [labels[end]] * n_copies
     return Resplit(
         ids[:end] + ids[first:end] * n_copies + ids[end:],
         labels[:end] + looped + labels[end:],
         sources[:end] + sources[first:end] * n_copies + sources[end:],
     )
+
+
+def _closed_parts(example: Resplit, answer_start: int, pieces: Pieces) -> list[range]:
+    """The places of the answer's text between its special tokens, as of a thought and of the reply.
+
+    A text that was cut short has no token that closes it, and is left out.
+    """
+    ids, labels, sources = example
+
+    def is_text(at: int) -> bool:
+        return sources[at] >= answer_start and labels[at] >= 0 and ids[at] not in pieces.added
+
+    runs = [list(run) for holds, run in groupby(range(len(ids)), is_text) if holds]
+    parts = [range(run[0], run[-1] + 1) for run in runs if len(run) >= 2]
+    return [part for part in parts if part.stop < len(ids) and ids[part.stop] in pieces.added]
