@@ -26,6 +26,7 @@ sys.path.append(str(HERE.parent / "tests"))
 MODEL, LEARNING_RATE, BATCH_SIZE, MAX_NEW_TOKENS = "HuggingFaceTB/SmolVLM-256M-Instruct", 3e-4, 8, 160
 # Each split's size and seed. The training receipts are the example's own.
 SPLITS = {"train": (400, 0), "validation": (40, 1), "test": (150, 2)}
+N_SERVED = 50  # vLLM encodes each image anew, which takes seconds on a CPU.
 
 
 def script():
@@ -135,7 +136,7 @@ def compare_with_vllm(models):
     from servers import vllm
     from transformers import AutoProcessor
 
-    folder, examples = trained("vocabx", models), receipts("test")
+    folder, examples = trained("vocabx", models), receipts("test")[:N_SERVED]
     processor = AutoProcessor.from_pretrained(folder)
 
     def ask(example):
