@@ -85,4 +85,6 @@ def vllm(folder, *flags, grammar="xgrammar", length=512):
     command += ["--served-model-name", "ours", "--host", "127.0.0.1", "--port", server.port, "--dtype", "float32"]
     command += ["--enforce-eager", "--max-model-len", length, "--distributed-executor-backend", "uni"]
     command += ["--structured-outputs-config", json.dumps({"backend": grammar})]
-    return server.running([*command, *flags], "/health", **VLLM_ON_LOOPBACK)
+    # Strict calls need a grammar that only xgrammar reads. Without them, `tool_choice` is a JSON schema.
+    strict = {"VLLM_ENFORCE_STRICT_TOOL_CALLING": str(int(grammar == "xgrammar"))}
+    return server.running([*command, *flags], "/health", **VLLM_ON_LOOPBACK, **strict)

@@ -3,7 +3,7 @@
 A pretrained model takes a repeat as a reason to repeat again, and right answers never show it otherwise. Macros make
 it worse: a sentence is a few likely tokens, so greedy decoding comes round sooner. Here a stretch of the answer is
 read several times. The first copy is not learnt. After each the label is how the answer really goes on, and within
-the later ones it is the token that closes the answer.
+the later ones it is the token that closes the answer. Some of these places are learnt.
 """
 
 from __future__ import annotations
@@ -17,8 +17,11 @@ from vocabx_hf.training.splits.sequences import Resplit
 LOOPED_EXAMPLES = 0.1
 # The copies of a loop, together. That is two of a sentence, and it bounds what they cost.
 MAX_COPIED_TOKENS = 48
-# They are at most this many times the answer, too. Their labels would otherwise outweigh a short answer's own.
+# They are at most this many times the answer, too, so that a short answer stays cheap to train on.
 _MAX_GROWTH = 2
+# Long answers loop most, and take many labels to cure. On a short one, as many would outweigh its own, and the model
+# would copy less well from its prompt. So a loop has a label for every so many of the answer's pieces.
+_PIECES_A_LABEL = 3
 # Fewer repeated tokens may be meant, as in a name or a list of zeros.
 _MIN_LOOP_TOKENS = 8
 
@@ -39,8 +42,8 @@ def with_loop(example: Resplit, answer_start: int, pieces: Pieces, chance: rando
         for first in range(max(part.start + 1, end - n_copied // 2), end)
     ]
     # A real loop comes back to a word, and goes on from it as it did the first time.
-    last_pieces = {at: pieces.of_macros.get(ids[at], (ids[at],))[-1] for at in part}
-    natural = [(first, end) for first, end in stretches if last_pieces[first - 1] == last_pieces[end - 1]]
+    spelt = {at: pieces.of_macros.get(ids[at], (ids[at],)) for at in part}
+    natural = [(first, end) for first, end in stretches if spelt[first - 1][-1] == spelt[end - 1][-1]]
     first, end = chance.choice(natural if natural and chance.random() < 0.5 else stretches)
     # Where the answer itself goes on with the stretch, there is no way out to learn.
     if labels[end] in (labels[first], -100):
@@ -49,8 +52,12 @@ def with_loop(example: Resplit, answer_start: int, pieces: Pieces, chance: rando
     length = end - first
     n_copies = n_copied // length
     n_unlearnt = max(length, _MIN_LOOP_TOKENS)
-    looped = [-100 if at < n_unlearnt else labels[part[-1]] for at in range(n_copies * length)]
-    looped[::length] = [labels[end]] * n_copies
+    ways_out = dict.fromkeys(range(n_unlearnt, n_copies * length), labels[part[-1]])
+    ways_out |= dict.fromkeys(range(length, n_copies * length, length), labels[end])
+    n_labels = min(len(ways_out), sum(map(len, spelt.values())) // _PIECES_A_LABEL)
+    learnt = dict(chance.sample(list(ways_out.items()), n_labels))
+    learnt[0] = labels[end]  # Nothing is repeated yet, and this is the answer's own label.
+    looped = [learnt.get(at, -100) for at in range(n_copies * length)]
     return Resplit(
         ids[:end] + ids[first:end] * n_copies + ids[end:],
         labels[:end] + looped + labels[end:],

@@ -39,6 +39,9 @@ _MAX_RETRIES = 8
 _BASE_SPLIT_BYTES = 2 << 20
 # Nothing that saves less than this share of a token is admitted, however much room there is.
 _LEAST_GAIN = 0.1
+# A token that saves this share of an average answer, over all the examples, is worth learning. Short answers have few
+# places to go wrong: tokens that cost a grader's comments two points of chrF cost one-line replies none.
+_SHARE_OF_AN_ANSWER = 0.4
 _SUBWORD_DISCOUNT = 0.8
 # What pruning may lose by default: this share of the generated text's cost, or this share of what is saved there.
 _MAX_LOSS, _MAX_LOSS_OF_SAVING = 0.001, 0.2
@@ -51,8 +54,6 @@ class Selector:
         self.index, self.base, self.merge_tree, self.budget, self.unspaced = index, base, merge_tree, budget, unspaced
         lattice, candidates = index.lattice, index.candidates
         self._least_price = float(lattice.price.min(where=lattice.price > 0, initial=lattice.price.max(initial=1)))
-        # In a small corpus a token cannot save much, yet one that most examples use is easily learnt.
-        self._min_gain = min(budget.min_saving, len(given.documents) / 2) * float(lattice.price.max(initial=0))
         self._vocab_size, self._n_free = given.vocab_size, given.n_free
         self._copying = Copying(base, merge_tree.usable) if budget.copies else None
         self._prior = UnseenPrior(base, self._copying, by_script=budget.is_for_training)
@@ -84,10 +85,17 @@ class Selector:
         self.macros = Macros(index, eligible, budget)
         self.macros.recount(eligible, self.pretoken_costs)
         self.cost_before, self._generated_before = self.macros.state.cost, self.macros.state.dearest_cost
+        self._min_gain = self._gain_worth_learning(len(given.documents))
         self._n_base_needed = 0
         self._in_base_split = _tokens_in_base_split(given)
         self.values, self.kept = self._base_values(self.macros.leftover()), merge_tree.usable
         self.subword_gains = np.zeros(0)
+
+    def _gain_worth_learning(self, n_examples: int) -> float:
+        # In a small corpus a token cannot save much, yet one that most examples use is easily learnt.
+        n_tokens = min(self.budget.min_saving, n_examples / 2)
+        token_price = float(self.index.lattice.price.max(initial=0))
+        return min(n_tokens * token_price, _SHARE_OF_AN_ANSWER * self._generated_before / max(n_examples, 1))
 
     def run_rounds(self) -> None:
         with bar("Choosing tokens", 1) as show:
