@@ -57,7 +57,7 @@ class Server:
 
 
 def program(name):
-    variable = name.upper().replace("-", "_")
+    variable = name.upper().removesuffix(".PY").replace("-", "_")
     return os.environ.get(variable) or shutil.which(name) or pytest.skip(f"Put {name} on PATH, or in {variable}")
 
 

@@ -3,12 +3,13 @@
 import json
 import shutil
 import subprocess
+import sys
 
 import pytest
 import real
 import torch
 import toys
-from servers import llama_server, ollama
+from servers import llama_server, ollama, program
 from trainers import config, sft
 from transformers import AutoTokenizer
 
@@ -168,6 +169,15 @@ def test_the_default_file_answers_as_the_folder_does_in_as_few_tokens(trained, t
                 answer,
                 n_tokens,
             )
+
+
+def test_llama_cpps_converter_stops_at_the_folder(trained, tmp_path):
+    pytest.importorskip("sentencepiece", reason="llama.cpp's converter needs sentencepiece")
+    command = [sys.executable, program("convert_hf_to_gguf.py"), trained, "--outfile", tmp_path / "theirs.gguf"]
+    converted = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert converted.returncode
+    assert "tokenizer.model" in converted.stderr.splitlines()[-1]
+    assert not (tmp_path / "theirs.gguf").exists()
 
 
 def test_ollama_cannot_convert_the_folder_itself(trained, tmp_path, capfd):
