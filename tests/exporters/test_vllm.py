@@ -29,6 +29,9 @@ PARAMETERS = {
 }
 TOOLS = [{"type": "function", "function": {"name": "set_alarm", "parameters": PARAMETERS}}]
 CALLS = [toys.chat(f"Wake me at {i}", f"<tool_call>\n{json.dumps(CALL)}\n</tool_call>") for i in range(30)]
+# Without strict calls, `tool_choice="required"` forces this form. A tiny model can finish only what it has seen.
+LISTED = json.dumps([{"name": CALL["name"], "parameters": CALL["arguments"]}])
+CALLS += [toys.chat(f"Wake me at {i}", LISTED) for i in range(10, 22)]
 THOUGHT, REPLY = "The user asks for the value of the option.", "It is the default of the parser."
 THOUGHTS = [toys.chat(f"Think of {i}", f"<think>{THOUGHT}</think>{REPLY}") for i in range(30)]
 # The tools are left out of the prompt, which a tiny model could not read past.
