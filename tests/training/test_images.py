@@ -41,7 +41,8 @@ def base(tmp_path_factory):
     vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
     ids = {f"{name}_index": tokenizer.convert_tokens_to_ids(token) for name, token in names.items()}
     both = Gemma3Config(
-        text_config=toys.settings(tokenizer),
+        text_config=toys.settings(tokenizer, initializer_range=0.1),
+        initializer_range=0.1,
         vision_config={**vision, "image_size": 28, "patch_size": 14},
         mm_tokens_per_image=N_IMAGE_TOKENS,
         **ids,
@@ -110,7 +111,7 @@ def test_the_commands_use_the_images_or_refuse(base, base_folder, vocabx, tmp_pa
         rows.append({"messages": [{"role": "user", "content": parts}, {"role": "assistant", "content": answer}]})
     data, out = toys.write_examples(tmp_path / "d.jsonl", rows), tmp_path / "out"
     flags = ("--model", base, "--data", data, "-o", out)
-    code, output, _ = vocabx("adapt", *flags, "--control", "--epochs", 18, "--learning-rate", 0.01, "--json")
+    code, output, _ = vocabx("adapt", *flags, "--control", "--epochs", 12, "--learning-rate", 0.01, "--json")
     (exact, *_) = json.loads(output)["evaluation"]["metrics"]
     assert (code, exact["adapted"], exact["examples"]) == (0, 100, 4)
     assert_sees(out)
@@ -119,6 +120,9 @@ def test_the_commands_use_the_images_or_refuse(base, base_folder, vocabx, tmp_pa
     sizes = ("--batch-size", 2, "--requests", 4, "--repeats", 1, "--max-tokens", 12)
     (timed,) = json.loads(vocabx("bench", "--control", base, "--adapted", out, "--data", data, *sizes, "--json")[1])
     assert timed["adapted"]["quality"]["exact_match"] == 1
+    code, _, error = vocabx("export", out, "--format", "gguf", "-o", tmp_path / "blind.gguf")
+    assert (code, "trained to read images" in error, (tmp_path / "blind.gguf").exists()) == (2, True, False)
+    assert "gguf" not in (out / "README.md").read_text()
     assert "not shown" in vocabx("distill", *flags[:4], "-o", tmp_path / "student")[2]
 
 

@@ -51,6 +51,7 @@ class Tokens(Figures):
     saving_interval: NotRequired[list[float]]
     other_scripts: NotRequired[dict[str, float]]
     remaining: NotRequired[dict[str, float]]
+    image_tokens: NotRequired[float]
 
 
 class Cost(Figures):

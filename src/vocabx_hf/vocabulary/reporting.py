@@ -86,6 +86,7 @@ class Reporter:
                     list(documents[:_N_EXPLAINED]), untruncated(backend), self.learned.protections
                 ),
                 "other_scripts": growth_by_script(source.tokenizer, backend),
+                "image_tokens": n_image_tokens,
             },
             cost=costs,
             sources={"basis": "estimated", "data": data, "points": sources},

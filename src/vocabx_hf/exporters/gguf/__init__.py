@@ -17,7 +17,7 @@ from vocabx_hf.folders.writing import replacing_file
 from vocabx_hf.hints import FastTokenizer
 from vocabx_hf.progress import warn
 from vocabx_hf.publish.verify import assert_valid
-from vocabx_hf.tokenizer.loading import load_tokenizer, repo_config
+from vocabx_hf.tokenizer.loading import load_tokenizer, reads_images, repo_config, stored_report
 from vocabx_hf.tokenizer.manifest import ANY_SPLIT_KEY, MANIFEST_KEY, is_adapted, manifest_of
 
 DTYPES = ("f16", "q8_0")
@@ -35,6 +35,7 @@ def export(request: ExportRequest) -> None:
     if dtype not in DTYPES:
         raise VocabXError(f"--dtype {request.dtype} is not known. Choose from: {', '.join(DTYPES)}.")
     _check_paths(request)
+    _check_needs_no_images(folder)
     config = repo_config(str(folder), "config.json")
     kind = family_of(config)
     tokenizer = load_tokenizer(folder)
@@ -55,6 +56,17 @@ def export(request: ExportRequest) -> None:
         # Two files cannot change in one step. Without a Modelfile Ollama stops; with another model's it would not.
         if beside.exists() and beside.read_bytes() != text:
             beside.unlink()
+
+
+def _check_needs_no_images(folder: Path) -> None:
+    if not reads_images(str(folder)):
+        return
+    report = stored_report(str(folder))
+    if report and report.tokens.get("image_tokens"):
+        raise VocabXError(
+            f"{folder} was trained to read images, and a GGUF file holds its text model alone. Serve it in vLLM."
+        )
+    warn("The file holds the text model alone, so it will not read images.")
 
 
 def _check_paths(request: ExportRequest) -> None:
