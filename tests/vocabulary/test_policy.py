@@ -46,6 +46,19 @@ def test_a_rule_keeps_out_what_it_names_until_it_is_switched_off(name):
     assert text in new_texts(rows, disabled_rules=[*others, name])
 
 
+@pytest.mark.parametrize(("n_words", "is_fused"), [(2, True), (40, False)])
+def test_a_phrase_that_saves_little_gets_a_token_only_where_answers_are_short(n_words, is_fused):
+    generator = random.Random(0)
+
+    def answer(i):
+        words = ["".join(generator.choices("aeioubdklmnrst", k=4)) for _ in range(n_words)]
+        if i < 16:
+            words.insert(1, "of the")
+        return " ".join(words)
+
+    assert (" of the" in new_texts([toys.chat(f"Say {i}", answer(i)) for i in range(120)])) == is_fused
+
+
 def test_an_unknown_rule_is_named():
     with pytest.raises(VocabXError, match="Did you mean 'numbers'"):
         VocabXTokenizerTrainer(toys.tokenizer(), disabled_rules=["number"])
