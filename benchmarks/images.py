@@ -6,9 +6,7 @@ The trained models go into MODELS. The image encoder is frozen, so its output fo
 the Python of an environment that has vLLM in VOCABX_VLLM_PYTHON, it also serves our folder there.
 """
 
-import base64
 import hashlib
-import io
 import json
 import os
 import random
@@ -20,6 +18,9 @@ from pathlib import Path
 
 from common import HERE, RESULTS, digest, key_of, print_table
 from runs import HEADER, comparison, summary
+
+from vocabx_hf.corpus.examples.images import Picture
+from vocabx_hf.folders.writing import replacing_file
 
 sys.path.append(str(HERE.parent / "tests"))
 
@@ -50,8 +51,8 @@ def encode_once(model, models):
     def encoded(pixels, mask):
         path = folder / hashlib.sha256(pixels.cpu().numpy().tobytes()).hexdigest()
         if not path.exists():
-            torch.save(stock(pixels[None], mask[None]).last_hidden_state[0], draft := path.with_suffix(".part"))
-            draft.rename(path)
+            with replacing_file(path) as draft:
+                torch.save(stock(pixels[None], mask[None]).last_hidden_state[0], draft)
         return torch.load(path)
 
     def forward(pixel_values, patch_attention_mask, **_):
@@ -125,8 +126,7 @@ def answers(folder, examples, models):
 
 
 def as_request(example):
-    example["images"][0].save(png := io.BytesIO(), "png")
-    image = {"url": "data:image/png;base64," + base64.b64encode(png.getvalue()).decode()}
+    image = {"url": Picture(example["images"][0]).as_data_url()}
     content = [{"type": "image_url", "image_url": image}, {"type": "text", "text": example["prompt"][0]["content"]}]
     return {"model": "ours", "messages": [{"role": "user", "content": content}], "max_tokens": MAX_NEW_TOKENS}
 
