@@ -2,6 +2,7 @@
 
 import functools
 import random
+from unittest import mock
 
 import pytest
 import torch
@@ -120,6 +121,20 @@ def test_a_batch_keeps_its_examples_and_follows_the_seed(padding_free, tmp_path)
     ids = [new["input_ids"].tolist() for new in batches]
     assert ids == [resplit(0, step)["input_ids"].tolist() for step in range(20)]
     assert ids != [resplit(1, step)["input_ids"].tolist() for step in range(20)]
+
+
+@pytest.mark.parametrize(("padding_free", "share_of_batches"), [(False, 0.15), (True, 0.5)])
+def test_a_tenth_of_the_examples_loop_and_few_padded_batches_are_widened(padding_free, share_of_batches, tmp_path):
+    tokenizer, _ = adapted("qwen")
+    examples = [dict(zip(("input_ids", "labels"), encoded(tokenizer, row), strict=True)) for row in toys.tickets(8)]
+    batch = DataCollatorForLanguageModeling(tokenizer.pad_token_id, padding_free=padding_free)(examples)
+    resplitter, n_loops = BatchResplitter(tokenizer, config(tmp_path), None), []
+    for step in range(300):
+        with mock.patch("vocabx_hf.training.splits.batches.with_loop", wraps=with_loop) as looped:
+            resplitter(batch, step)
+        n_loops.append(looped.call_count)
+    assert sum(n_loops) / (300 * 8) == pytest.approx(0.1, abs=0.035)
+    assert sum(map(bool, n_loops)) / 300 == pytest.approx(share_of_batches, rel=0.35)
 
 
 def test_a_batch_with_what_a_change_of_length_would_break_is_left_alone(tmp_path):

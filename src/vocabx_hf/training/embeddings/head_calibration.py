@@ -44,9 +44,9 @@ _SHARE_OF_EXAMPLES, _MIN_EXAMPLES, MAX_EXAMPLES = 0.2, 64, 2_000
 # These bound the memory, whatever the data: 64 tokens at each of 12,000 places, and the logits of one example.
 _N_LIKELIEST, _MAX_POSITIONS, _MAX_POSITIONS_EACH, _MAX_TOKENS = 64, 12_000, 256, 2_048
 # A walk goes on to the next piece if that holds this share of the probability that stops here. It is below 1 since a
-# shorter token is also how a longer phrase begins that has no macro. At this value one-line replies come out as long
-# as a plain fine-tune's. Above it they are shorter, and below it they are padded with stock phrases.
-GO_ON_RATIO = 0.18
+# shorter token is also how a longer phrase begins that has no macro. At this value one-line replies come out about as
+# long as a plain fine-tune's. At 0.25 they are shorter, and at 0.1 they are padded with stock phrases.
+GO_ON_RATIO = 0.16
 # A token below this probability changes no choice.
 _MIN_PROBABILITY = 1e-3
 # One sighting says too little about a token. The slack keeps a bias finite where a token should never or always win.

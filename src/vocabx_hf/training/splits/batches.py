@@ -17,6 +17,9 @@ from vocabx_hf.training.splits.sequences import Resplit, Resplitter
 
 # The batches whose prompts are stripped. It is all of a batch or none, since one long row pads the others.
 STRIPPED_BATCHES = 0.15
+# For the same reason the loops of padded batches are gathered in this share of them. Spread evenly they would widen
+# most batches, and add up to a fifth to the work.
+_LOOPED_BATCHES = 0.15
 # Packed rows are full already. This much more leaves room for a few examples, and little risk to the memory.
 _MAX_PACKED_GROWTH = 1.125
 _OF_IMAGES = ("pixel", "image", "aspect_ratio", "spatial_shapes", "num_tiles")
@@ -40,6 +43,7 @@ class BatchResplitter:
         ids, labels = batch["input_ids"].tolist(), batch["labels"].tolist()
         chance = random.Random(hash((self._args.seed, step, *ids[0])))
         strips = chance.random() < STRIPPED_BATCHES
+        looped = self._looped_share(batch, chance)
 
         rows = []
         for row, spans in enumerate(example_spans(batch)):
@@ -48,7 +52,7 @@ class BatchResplitter:
             examples = []
             for start, end in spans:
                 own = Resplit(ids[row][start:end], labels[row][start:end], list(range(end - start)))
-                new = self._varied(own, strips, chance) if _is_plain(own) else own
+                new = self._varied(own, strips, looped, chance) if _is_plain(own) else own
                 if len(new.ids) - len(own.ids) > room or len(new.ids) > self._max_length:
                     new = own
                 room -= len(new.ids) - len(own.ids)
@@ -56,10 +60,18 @@ class BatchResplitter:
             rows.append(examples)
         return self._collated(batch, rows)
 
-    def _varied(self, example: Resplit, strips: bool, chance: random.Random) -> Resplit:
+    def _looped_share(self, batch: Mapping[str, Any], chance: random.Random) -> float:
+        """The share of this batch's examples that get a loop. Only a batch without padding has `position_ids`."""
+        if not self._loops:
+            return 0
+        if "position_ids" in batch:
+            return LOOPED_EXAMPLES
+        return LOOPED_EXAMPLES / _LOOPED_BATCHES if chance.random() < _LOOPED_BATCHES else 0
+
+    def _varied(self, example: Resplit, strips: bool, looped: float, chance: random.Random) -> Resplit:
         start = self._resplitter.last_answer_start(example.ids, example.labels, chance)
         example = self._resplitter.resplit(example, start, strips, chance)
-        if self._loops and chance.random() < LOOPED_EXAMPLES:
+        if chance.random() < looped:
             return with_loop(example, start, self._pieces, chance)
         return example
 
