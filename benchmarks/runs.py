@@ -148,7 +148,7 @@ class Run:
         from transformers import AutoTokenizer
 
         tokenizer = AutoTokenizer.from_pretrained(tasks.MODELS[self.model])
-        own = tasks.TOOL_TEMPLATE if self.task == "tool_calls" else tokenizer.chat_template
+        own = tasks.TOOL_TEMPLATE if self.task in ("tool_calls", "one_tool") else tokenizer.chat_template
         tokenizer.chat_template = own or tasks.CHAT_TEMPLATE
         return tokenizer
 

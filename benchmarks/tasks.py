@@ -34,7 +34,7 @@ N_VALIDATION_EXAMPLES = 300
 
 def examples(corpora, task, split):
     """The `train`, `validation` or `test` examples of a task, as prompts and completions."""
-    corpus = "replies" if task == "acts" else task
+    corpus = {"acts": "replies", "one_tool": "tool_calls"}.get(task, task)
     file = "test" if split == "test" else "train"
     with gzip.open(Path(corpora, corpus, f"{file}.jsonl.gz"), "rt", encoding="utf-8") as lines:
         rows = [json.loads(line) for line in lines]
@@ -42,10 +42,18 @@ def examples(corpora, task, split):
         rows = rows[:-N_VALIDATION_EXAMPLES]
     elif split == "validation":
         rows = rows[-N_VALIDATION_EXAMPLES:]
+    if task == "one_tool":
+        return [_with_one_tool(row) for row in rows]
     if "prompt" in rows[0]:
         return rows
     chats = [_turned_round(row["messages"]) if task == "acts" else row["messages"] for row in rows]
     return [{"prompt": chat[:-1], "completion": chat[-1:]} for chat in chats]
+
+
+def _with_one_tool(example):
+    """Offered only the tool that it calls, which makes the prompt much shorter."""
+    name = call_of(example)["name"]
+    return example | {"tools": [tool for tool in example["tools"] if tool["function"]["name"] == name]}
 
 
 def _turned_round(messages):
@@ -68,9 +76,9 @@ def scores(task, example, answer, training):
         right_cause, right_reasoning = _grade(expected["content"])
         return {"cause": 100 * (cause == right_cause), "chrF": _chrf(reasoning, right_reasoning)}
     if task == "tool_calls":
-        call = _call(example)
-        is_seen = any(_call(each)["name"] == call["name"] for each in training)
-        is_right = answer.stopped and _parsed_call(answer.text) == call
+        call = call_of(example)
+        is_seen = any(call_of(each)["name"] == call["name"] for each in training)
+        is_right = answer.stopped and parsed_call(answer.text) == call
         return {f"arguments, {'seen' if is_seen else 'unseen'}": 100 * is_right}
     return {"exact match": 100 * (answer.stopped and answer.text.strip() == expected["content"].strip())}
 
@@ -94,11 +102,11 @@ def _grade(text):
     return (found[1], found[2]) if found else ("", "")
 
 
-def _call(example):
+def call_of(example):
     return example["completion"][0]["tool_calls"][0]["function"]
 
 
-def _parsed_call(text):
+def parsed_call(text):
     with suppress(ValueError):
         return json.loads(text.strip().removeprefix("<tool_call>").removesuffix("</tool_call>"))
     return None

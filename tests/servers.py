@@ -33,10 +33,10 @@ class Server:
     def ask(self, path, **body):
         return json.loads(self.send(path, **body))
 
-    def deltas(self, **body):
-        """Of a streamed chat."""
+    def streamed(self, **body):
+        """The choice in each chunk of a streamed chat."""
         lines = self.send("/v1/chat/completions", stream=True, **body).splitlines()
-        return [json.loads(line[5:])["choices"][0]["delta"] for line in lines if line.startswith("data: {")]
+        return [json.loads(line[5:])["choices"][0] for line in lines if line.startswith("data: {")]
 
     def ids(self, text):
         return self.ask("/tokenize", content=text)["tokens"]

@@ -51,7 +51,7 @@ def chat(server, **settings):
 
 
 def streamed(server, field, **settings):
-    return [delta.get(field) or "" for delta in server.deltas(**CHAT | settings)]
+    return [choice["delta"].get(field) or "" for choice in server.streamed(**CHAT | settings)]
 
 
 def tiny_model(tokenizer, model_type, tied):
