@@ -98,6 +98,34 @@ def test_the_stripped_split_of_the_training_text_is_the_bases_own(style):
         assert stripped.encode(text, add_special_tokens=False).tokens == base.tokenize(text)
 
 
+def tails_of(rows, style="qwen", **options):
+    trainer = VocabXTokenizerTrainer(toys.tokenizer(style), **options)
+    tokenizer = trainer.train_from_iterator(rows)
+    return tokenizer, trainer.report, [token for token in trainer.report.new_tokens if token.kind == "tail"]
+
+
+@pytest.mark.parametrize("style", toys.STYLES)
+def test_the_rest_of_a_common_opening_is_one_token_that_only_a_prefill_brings_about(style):
+    rows = toys.tickets(800)
+    tokenizer, _, tails = tails_of(rows, style, vocab_size=1024)
+    assert len(tokenizer) == 1024
+    assert {'"queue": "', 'queue": "'} <= {token.text for token in tails}
+    pieces, (ids, labels) = Pieces(tokenizer), encoded(tokenizer, rows[0])
+    (tail,), start = pieces.own(b'"queue": "'), answer_start(labels)
+    assert tail not in tokenizer.encode('Sort by "queue": "A" first.')
+
+    cuts = [Resplitter(pieces).resplit(unchanged(ids, labels), start, False, random.Random(i)) for i in range(300)]
+    after_brace = {cut.labels[start + 1] for cut in cuts if pieces.bytes_of(cut.ids[start]) == b"{"}
+    assert after_brace == {tail}
+
+
+def test_there_are_no_tails_that_training_would_rarely_show_or_that_a_limit_forbids():
+    assert not tails_of(toys.tickets(300))[2]
+    assert not tails_of(toys.tickets(800), runtime="llama.cpp")[2]
+    _, report, _ = tails_of(toys.tickets(800), max_macros=12)
+    assert sum(token.kind not in ("subword", "decision") for token in report.new_tokens) == 12
+
+
 @pytest.mark.parametrize("padding_free", [False, True])
 def test_a_batch_keeps_its_examples_and_follows_the_seed(padding_free, tmp_path):
     tokenizer, _ = adapted("qwen")

@@ -7,12 +7,20 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
+import regex
 from tokenizers import Tokenizer
 
 from vocabx_hf.hints import FastTokenizer
 from vocabx_hf.tokenizer.byte_level import FALLBACK_BYTE, bytes_of_token
 from vocabx_hf.tokenizer.manifest import WORD_PATTERN_KEY, manifest_of
 from vocabx_hf.tokenizer.pre_tokenizers import steps_of
+
+_UNIT = regex.compile(rb"\s*(?:[\w\x80-\xff]+|.)", regex.DOTALL)
+
+
+def prefill_ends(text: bytes) -> list[int]:
+    """Where a prefill may end: after a word, a number or a mark."""
+    return [match.end() for match in _UNIT.finditer(text)]
 
 
 class Pieces:

@@ -75,9 +75,9 @@ def _pre_tokenizers(
         words = [] if base.byte_level else ["<(?=0x)"]  # No pre-token may look like a fallback byte.
     if selection.macros:
         words.insert(0, f"{boundary}{trie(selection.macros)}{boundary}")
-    if boundaries.decisions:
+    if whole := [*boundaries.decisions, *selection.tails]:
         # Only as a whole pre-token, so that the grade 120 does not change how 120 splits elsewhere.
-        words.insert(0, f"{START}{trie(boundaries.decisions)}{END}")
+        words.insert(0, f"{START}{trie(whole)}{END}")
     # The base's pattern would take a whole clause, and pass over the macros in it.
     macros_first = "|".join(words[:-1]) if selection.within_clauses else ""
     steps = [boundaries.pattern, macros_first, "|".join(words)]

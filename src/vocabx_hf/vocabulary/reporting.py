@@ -26,7 +26,7 @@ from vocabx_hf.vocabulary.sample_answer import sample_answer
 from vocabx_hf.vocabulary.scripts import growth_by_script
 from vocabx_hf.vocabulary.token_counts import BaseEncoder, TokenCounts, count_tokens, saving_interval
 
-KINDS = ("subword", *MINERS, "phrase", "decision")
+KINDS = ("subword", *MINERS, "phrase", "tail", "decision")
 _EXCEPTIONS = {
     "crossed_boundaries": "a prompt's last token took in the start of the answer",
     "crossed_values": "a label or a copied value shared a token with the text beside it",

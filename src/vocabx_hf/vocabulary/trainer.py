@@ -115,6 +115,8 @@ def learn_from_corpus(
             manifest = make_manifest(new, model.tokenizer, model.bpe.pattern, learned.boundaries, renderer)
             if learned.selection and learned.selection.encoder != "base":
                 manifest["base_tokens"] = []  # Invariant 2 binds only the base's merges and encoder.
+            if learned.selection and learned.selection.tails:
+                manifest["tails"] = learned.selection.tails
             if learned.selection and learned.selection.literals is not None:
                 manifest = for_literals(manifest, new, learned.selection.literals, model.bpe)
             new.init_kwargs[MANIFEST_KEY] = manifest | {"method": config.method, "model_type": model.model_type}

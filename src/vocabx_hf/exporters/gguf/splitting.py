@@ -69,7 +69,7 @@ def choose_splitting(
 def _choose_literals(tokenizer: FastTokenizer, vocabulary: LlamaCppTokenizer, texts: Sequence[str]) -> dict[str, int]:
     """A literal matches anywhere, even inside a word. One that does so wrongly more often than rightly is left out.
 
-    Of those that the texts never show, the macros stay, but not the decisions, which only a key brings about.
+    Of those that the texts never show, the macros stay, but no decision or tail, which needs a whole segment.
     """
     manifest, possible = manifest_of(tokenizer), vocabulary.possible_literals
     if manifest.get("runtime"):
@@ -80,12 +80,12 @@ def _choose_literals(tokenizer: FastTokenizer, vocabulary: LlamaCppTokenizer, te
         ours = {(start, i) for i, (start, _) in zip(ids, spans, strict=True)}
         for start, literal in find_literals(text, ordered):
             (right if (start, possible.get(literal)) in ours else wrong)[literal] += 1
-    decisions = {text for _, text, _ in manifest.get("decisions", ())}
+    whole = {*(text for _, text, _ in manifest.get("decisions", ())), *manifest.get("tails", ())}
 
     def is_wanted(text: str, i: int) -> bool:
         if right[text] or wrong[text]:
             return right[text] >= wrong[text]
-        return text not in decisions and tokenizer.encode(text, add_special_tokens=False) == [i]
+        return text not in whole and tokenizer.encode(text, add_special_tokens=False) == [i]
 
     return {text: i for text, i in possible.items() if is_wanted(text, i)}
 

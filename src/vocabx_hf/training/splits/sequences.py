@@ -12,14 +12,10 @@ from collections.abc import Sequence
 from itertools import accumulate, groupby
 from typing import NamedTuple
 
-import regex
-
-from vocabx_hf.tokenizer.pieces import Pieces
+from vocabx_hf.tokenizer.pieces import Pieces, prefill_ends
 
 # Of the examples, those whose answers have some macros cut. In those, the first macro is where a prefill ends.
 CUT_EXAMPLES, CUT_FIRST_MACRO, CUT_OTHER_MACROS = 0.25, 0.6, 0.1
-# Where a prefill may end: after a word, a number or a mark.
-_UNIT = regex.compile(rb"\s*(?:[\w\x80-\xff]+|.)", regex.DOTALL)
 
 
 class Resplit(NamedTuple):
@@ -64,7 +60,7 @@ class Resplitter:
     def _cut(self, macro: int, chance: random.Random) -> list[int] | None:
         """Its start in pieces, and the rest as the model would then write it."""
         text = self._pieces.bytes_of(macro)
-        end = chance.choice([match.end() for match in _UNIT.finditer(text)])
+        end = chance.choice(prefill_ends(text))
         read = self._pieces.stripped(text[:end]) if chance.random() < 0.5 else self._pieces.own(text[:end])
         written = self._pieces.own(text[end:])
         return None if read is None or written is None else read + written

@@ -93,6 +93,8 @@ class Selection:
     new_tokens: list[NewToken]
     macros: list[str] = field(default_factory=list)
     """Texts for the pre-tokenizer regex to isolate, longest first."""
+    tails: list[str] = field(default_factory=list)
+    """Texts that are a token only as a whole segment, since only an answer to a prefill needs them."""
     encoder: Literal["base", "words", "across_words", "fewest_tokens"] = "base"
     """`base` keeps the base's merges and pre-tokenizer regex, and `words` only the regex. The last is not BPE."""
     pattern: str | None = None

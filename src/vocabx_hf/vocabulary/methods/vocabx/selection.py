@@ -27,6 +27,7 @@ from vocabx_hf.vocabulary.methods.vocabx.index import CandidateIndex
 from vocabx_hf.vocabulary.methods.vocabx.macros import Macros
 from vocabx_hf.vocabulary.methods.vocabx.policy import apply_policy
 from vocabx_hf.vocabulary.methods.vocabx.repeats import Repeats
+from vocabx_hf.vocabulary.methods.vocabx.tails import opening_tails
 from vocabx_hf.vocabulary.methods.vocabx.unspaced import Unspaced
 
 _FALL = 0.7
@@ -90,6 +91,7 @@ class Selector:
         self._in_base_split = _tokens_in_base_split(given)
         self.values, self.kept = self._base_values(self.macros.leftover()), merge_tree.usable
         self.subword_gains = np.zeros(0)
+        self._given, self._tails = given, list[str]()
 
     def _gain_worth_learning(self, n_examples: int) -> float:
         # In a small corpus a token cannot save much, yet one that most examples use is easily learnt.
@@ -179,7 +181,9 @@ class Selector:
         self.values = self._base_values(usage)
         if self.budget.may_grow:
             self._n_base_needed = self._n_base_tokens_for_no_loss(usage)
-        n_subwords = min(int((self.subword_gains >= admission).sum()), self._n_free - int(macros.chosen.sum()))
+        self._add_tails()
+        n_left = self._n_free - int(macros.chosen.sum()) - len(self._tails)
+        n_subwords = min(int((self.subword_gains >= admission).sum()), n_left)
         self._fill(n_subwords, admission)
         subwords = self._frequent_subwords(usage, admission, n_subwords)
         self._set_subwords(subwords)
@@ -187,6 +191,19 @@ class Selector:
         gains = macros.gains[macros.chosen]
         macros.recount(macros.chosen, self.pretoken_costs, as_shipped=True)
         return self._selection(subwords, gains)
+
+    def _add_tails(self) -> None:
+        """They count as macros. A literal for llama.cpp would match anywhere, so that runtime gets none."""
+        given, macros = self._given, self._macro_texts()
+        if self.budget.is_for_training and not given.config.runtime:
+            tails = [text for text in opening_tails(macros, given.documents, self.base) if text not in given.decisions]
+            self._tails = tails[: min(self.budget.max_macros, self._n_free) - len(macros)]
+            self.taken = np.union1d(self.taken, hash_strings([text.encode() for text in self._tails])[0])
+
+    def _macro_texts(self) -> list[str]:
+        candidates, held = self.index.candidates, np.flatnonzero(self.macros.chosen)
+        starts = candidates.positions[candidates.first[held]].tolist()
+        return list(map(self.index.lattice.text, starts, candidates.n_atoms[held].tolist()))
 
     def _n_base_tokens_for_no_loss(self, usage: Usage) -> int:
         """The fewest base tokens at which pruning is expected to lose little, or little beside what is saved.
@@ -214,7 +231,7 @@ class Selector:
         macros = np.unique(self.index.candidates.hash[self.macros.chosen])
         are_macros = np.isin(self.token_bytes.hash, macros)
         n_macros = len(macros) - int(are_macros.sum())
-        n_others = n_macros + n_subwords + self.budget.n_set_aside
+        n_others = n_macros + len(self._tails) + n_subwords + self.budget.n_set_aside
         self.values[are_macros] = np.inf
         n_wanted = (self.values >= admission if self.budget.row_share else self.merge_tree.usable).sum()
         vocab_size = min(self.budget.vocab_size, n_others + int(n_wanted))
@@ -265,19 +282,18 @@ class Selector:
             NewToken(left + right, "subword", n_uses, gain)
             for (left, right), n_uses, gain in zip(merges, uses, subwords.gains.tolist(), strict=True)
         ]
-        held = np.flatnonzero(self.macros.chosen)
-        starts = candidates.positions[candidates.first[held]].tolist()
-        macros = list(map(lattice.text, starts, candidates.n_atoms[held].tolist()))
+        held, macros = np.flatnonzero(self.macros.chosen), self._macro_texts()
         uses = np.bincount(parse.macro[parse.visited], minlength=len(candidates.parent))[held].tolist()
         kinds = [MINERS[miner] for miner in candidates.miner[held].tolist()]
         new_tokens += map(NewToken, map(base.to_token_string, macros), kinds, uses, gains.tolist())
+        new_tokens += [NewToken(base.to_token_string(text), "tail", 0, 0) for text in self._tails]
 
         values = np.concatenate((self.values[self.kept & np.isfinite(self.values)], subwords.gains, gains))
         tokens, base_merges = base.pruned(self.kept)
         if not (self.budget.is_for_training or self.frozen.any()):
             merges += _shortcuts(new_tokens, tokens, set(merges))
         selection = Selection(
-            tokens + [new.token for new in new_tokens], base_merges + merges, new_tokens, macros,
+            tokens + [new.token for new in new_tokens], base_merges + merges, new_tokens, macros, self._tails,
             splits_words=self._splits_words,
             token_values=values / (self.cost_before or 1), cost_after=self.macros.state.cost,
         )  # fmt: skip
