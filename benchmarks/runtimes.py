@@ -110,8 +110,11 @@ def in_ollama(run, folder, examples):
     from servers import ollama
 
     slots = {"OLLAMA_NUM_PARALLEL": str(N_SLOTS // 4), "OLLAMA_CONTEXT_LENGTH": str(CONTEXT)}
-    with exported(folder) as file, ollama(file.parent, **slots) as server:
-        return through(server, examples)
+    with exported(folder) as file:
+        with file.with_name("Modelfile").open("a") as modelfile:
+            print("PARAMETER num_thread 1", file=modelfile)  # On a busy machine, several would wait for each other.
+        with ollama(file.parent, **slots) as server:
+            return through(server, examples)
 
 
 WAYS = {
