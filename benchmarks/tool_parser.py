@@ -17,7 +17,7 @@ from runs import Run
 
 sys.path.append(str(HERE.parent / "tests"))
 
-RUN = Run("smollm2", "one_tool", 400, 1, 3e-4, n_tests=200)
+RUN = Run("smollm2", "one_tool", 300, 1, 3e-4, n_tests=100)
 N_SLOTS, CONTEXT, MAX_TOKENS = 32, 1024, 128
 
 
