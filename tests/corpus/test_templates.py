@@ -56,7 +56,7 @@ ENDINGS = {
 WITHOUT_TOOLS = (
     r"(cohere2?|deepseek_r1_distill(_v2)?|deepseekv3_v3|gemma3?|idefics[23]|lfm2(_v3)?|llama3(_1_v2)?|llava_next"
     r"|mistral(_v[23])?|olmo3_think(_v[23])?|phi3(_5)?|phi4(_mini(_reasoning)?)?|qwen2(_5_vl|_base)?|smollm2"
-    r"|smolvlm(_v2)?)(_training)?"
+    r"|smollm3(_v2)?|smolvlm(_v2)?|tinyllama)(_training)?"
 )
 
 
