@@ -194,8 +194,9 @@ class Selector:
 
     def _add_tails(self) -> None:
         """They count as macros. A literal for llama.cpp would match anywhere, so that runtime gets none."""
-        given, macros = self._given, self._macro_texts()
+        given = self._given
         if self.budget.is_for_training and not given.config.runtime:
+            macros = self._macro_texts()
             tails = [text for text in opening_tails(macros, given.documents, self.base) if text not in given.decisions]
             self._tails = tails[: min(self.budget.max_macros, self._n_free) - len(macros)]
             self.taken = np.union1d(self.taken, hash_strings([text.encode() for text in self._tails])[0])
