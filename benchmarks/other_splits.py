@@ -14,7 +14,7 @@ from runtimes import RUNS
 
 
 class WithoutOtherSplits(Run):
-    """No prompt is stripped, and no macro is cut. The loops stay."""
+    """No prompt is stripped, no macro is cut, and there are no tails. The loops stay."""
 
     @property
     def name(self):
@@ -22,8 +22,13 @@ class WithoutOtherSplits(Run):
 
     def train(self, examples, folder):
         from vocabx_hf.training.splits import batches, sequences
+        from vocabx_hf.vocabulary.methods.vocabx import selection
 
-        with mock.patch.object(batches, "STRIPPED_BATCHES", 0), mock.patch.object(sequences, "CUT_EXAMPLES", 0):
+        with (
+            mock.patch.object(batches, "STRIPPED_BATCHES", 0),
+            mock.patch.object(sequences, "CUT_EXAMPLES", 0),
+            mock.patch.object(selection, "opening_tails", return_value=[]),
+        ):
             super().train(examples, folder)
 
 
