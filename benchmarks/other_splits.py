@@ -9,7 +9,7 @@ from dataclasses import asdict
 from unittest import mock
 
 from common import print_table
-from runs import Run, comparison, finish_chosen
+from runs import Run, comparison, finish_chosen, saving
 from runtimes import RUNS
 
 
@@ -39,7 +39,7 @@ def rows():
     for without, run in PAIRS:
         pair = without.result("test"), run.result("test")
         for measure, *scores, _, _, _ in comparison([pair]) if all(pair) else ():
-            savings = " and ".join(f"{1 - each['tokens'] / each['base_tokens']:.1%}" for each in pair)
+            savings = " and ".join(f"{saving(each):.1%}" for each in pair)
             seconds = " and ".join(f"{each['training_seconds']:,}" for each in pair)
             yield f"`{run.task}`", measure, *scores, savings, seconds
 

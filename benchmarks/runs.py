@@ -42,14 +42,19 @@ def comparison(pairs):
         yield measure, f"{control.mean():.1f}", f"{ours.mean():.1f}", difference, *_lengths(pairs)
 
 
+def saving(result):
+    """It compares a model's answers that stop with those same answers in the base's tokens."""
+    return 1 - result["tokens"] / result["base_tokens"]
+
+
 def _lengths(pairs):
-    """Over the answers that stop. The saving compares our answers with those same answers in the base's tokens."""
+    """Over the answers that stop."""
     control, ours = (
         {key: sum(result[key] for result in side) for key in ("answers", "stopped", "tokens", "base_tokens")}
         for side in zip(*pairs, strict=True)
     )
     return (
-        f"{1 - ours['tokens'] / ours['base_tokens']:.0%}",
+        f"{saving(ours):.0%}",
         " and ".join(f"{each['base_tokens'] / each['stopped']:.0f}" for each in (control, ours)),
         " and ".join(f"{1 - each['stopped'] / each['answers']:.1%}" for each in (control, ours)),
     )
@@ -103,7 +108,7 @@ class Run:
 
     @property
     def name(self):
-        options = [f"{name}={value}" for name, value in self.options]
+        options = [f"{name}={'+'.join(value) if isinstance(value, tuple) else value}" for name, value in self.options]
         side = "-".join(filter(None, (self.adapter, "control" if self.control else "vocabx", *options)))
         return f"{self.model}-{self.task}-{self.n_examples}x{self.epochs}-{self.learning_rate:g}-{side}-{self.seed}"
 

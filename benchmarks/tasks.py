@@ -30,10 +30,12 @@ TOOL_TEMPLATE = (
 )
 # The last examples of each training file. No run trains on them.
 N_VALIDATION_EXAMPLES = 300
+# For a run that trains on the start of a long file. 300 examples cannot show a difference of two points.
+N_TUNING_EXAMPLES = 1_000
 
 
 def examples(corpora, task, split):
-    """The `train`, `validation` or `test` examples of a task, as prompts and completions."""
+    """The `train`, `validation`, `tuning` or `test` examples of a task, as prompts and completions."""
     corpus = {"acts": "replies", "one_tool": "tool_calls"}.get(task, task)
     file = "test" if split == "test" else "train"
     with gzip.open(Path(corpora, corpus, f"{file}.jsonl.gz"), "rt", encoding="utf-8") as lines:
@@ -42,6 +44,8 @@ def examples(corpora, task, split):
         rows = rows[:-N_VALIDATION_EXAMPLES]
     elif split == "validation":
         rows = rows[-N_VALIDATION_EXAMPLES:]
+    elif split == "tuning":
+        rows = rows[-N_TUNING_EXAMPLES:]
     if task == "one_tool":
         return [_with_one_tool(row) for row in rows]
     if "prompt" in rows[0]:
@@ -75,7 +79,7 @@ def scores(task, example, answer, training):
         cause, reasoning = _grade(answer.text)
         right_cause, right_reasoning = _grade(expected["content"])
         return {"cause": 100 * (cause == right_cause), "chrF": _chrf(reasoning, right_reasoning)}
-    if task == "tool_calls":
+    if task in ("tool_calls", "one_tool"):
         call = call_of(example)
         is_seen = any(call_of(each)["name"] == call["name"] for each in training)
         is_right = answer.stopped and parsed_call(answer.text) == call

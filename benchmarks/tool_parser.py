@@ -13,7 +13,7 @@ from functools import partial
 
 import tasks
 from common import HERE, print_table
-from runs import Run
+from runs import Run, saving
 
 sys.path.append(str(HERE.parent / "tests"))
 
@@ -82,7 +82,7 @@ def rows():
     result = RUN.result("test", ["hermes"]) or {}
     for way, found in result.get("ways", {}).items():
         counts = (found.get(name, 0) for name in ("answers", "calls", "same", "right"))
-        yield way.capitalize(), *counts, f"{1 - found['tokens'] / found['base_tokens']:.0%}"
+        yield way.capitalize(), *counts, f"{saving(found):.0%}"
 
 
 if __name__ == "__main__":
