@@ -42,6 +42,9 @@ def examples(corpora, task, split):
         rows = [json.loads(line) for line in lines]
     if split == "train":
         rows = rows[:-N_VALIDATION_EXAMPLES]
+        if task == "one_tool":  # So that validation has unseen functions too.
+            withheld = sorted({call_of(row)["name"] for row in rows})[::3]
+            rows = [row for row in rows if call_of(row)["name"] not in withheld]
     elif split == "validation":
         rows = rows[-N_VALIDATION_EXAMPLES:]
     elif split == "tuning":

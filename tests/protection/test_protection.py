@@ -16,6 +16,8 @@ FORMATS = {
     "thinking": lambda mood, name: f'<think>\n"mood": "{name}"\n</think>\n\n{json.dumps({"mood": mood, "who": name})}',
     "lists": lambda mood, name: json.dumps({"who": [name, name], "mood": [mood]}),
     "tags": lambda mood, name: f"<mood>{mood}</mood>\n<who>{name}</who>",
+    "json in a tag": lambda mood, name: f"<answer>\n{json.dumps({'mood': mood, 'who': name})}\n</answer>",
+    "json after a label": lambda mood, name: f"Action: greet {json.dumps({'mood': mood, 'who': name})}",
     "lines": lambda mood, name: f"mood: {mood}\nwho: {name}",
 }
 

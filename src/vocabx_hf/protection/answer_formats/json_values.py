@@ -11,6 +11,8 @@ from vocabx_hf.protection.answer_formats.interface import AnswerFormat, Conventi
 _CHARACTER = r'(?:[^"\\\n]|\\.)'
 _LEAD = r'(?P<lead>"(?P<key>(?:[^"\\\n]|\\.){1,64}+)" ?: {0,4})'
 _STRING = rf'"(?P<value>{_CHARACTER}*+)"'
+OBJECT_START = r'\{ ?"(?:[^"\\\n]|\\.){1,64}+" ?:'
+"""A tag or a label around an object is only its wrapping: the object's members are the values."""
 
 
 class JsonString(AnswerFormat):
