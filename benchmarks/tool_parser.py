@@ -17,8 +17,8 @@ from runs import Run, saving
 
 sys.path.append(str(HERE.parent / "tests"))
 
-RUN = Run("smollm2", "one_tool", 300, 1, 3e-4, n_tests=100)
-N_SLOTS, CONTEXT, MAX_TOKENS = 32, 1024, 128
+RUN = Run("smollm2", "one_tool", 300, 1, 3e-4, n_tests=300)
+N_REQUESTS, N_SLOTS, CONTEXT, MAX_TOKENS = 100, 32, 1024, 128
 
 
 def loaded(name, arguments):
@@ -68,7 +68,7 @@ def measure(corpora, models):
     from servers import vllm
     from transformers import AutoTokenizer
 
-    folder, examples = RUN.trained(corpora, models), tasks.examples(corpora, RUN.task, "test")[: RUN.n_tests]
+    folder, examples = RUN.trained(corpora, models), tasks.examples(corpora, RUN.task, "test")[:N_REQUESTS]
     tokenizers = AutoTokenizer.from_pretrained(folder), RUN.base_tokenizer()
     parser = "--enable-auto-tool-choice", "--tool-call-parser", "hermes"
     with vllm(folder, *parser, length=CONTEXT) as server, ThreadPoolExecutor(N_SLOTS) as pool:

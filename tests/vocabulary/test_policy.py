@@ -138,6 +138,25 @@ def test_a_calls_structure_fuses_whatever_the_tool_and_an_unseen_tool_is_spelt_a
         ]
 
 
+@pytest.mark.parametrize("in_system_prompt", [False, True])
+@pytest.mark.parametrize(
+    ("tools_vary", "n_rows", "is_fused"), [(True, 200, False), (False, 200, True), (True, 1300, True)]
+)
+def test_an_arguments_name_fuses_unless_it_is_seldom_shown(tools_vary, n_rows, is_fused, in_system_prompt):
+    arguments = [f"{noun}_count" for noun in ("seat", "room", "guest", "night", "bag")]
+    tools = [{"name": f"book{i}", "parameters": {"city": "string", name: "int"}} for i, name in enumerate(arguments)]
+    rows = []
+    for i in range(n_rows):
+        call = {"function": {"name": f"book{i % 5}", "arguments": {"city": f"p{i}x", arguments[i % 5]: 1000 + i}}}
+        messages = [{"role": "user", "content": f"{1000 + i} in p{i}x"}, {"role": "assistant", "tool_calls": [call]}]
+        offered = [tools[i % 5]] if tools_vary else tools
+        system = {"role": "system", "content": json.dumps(offered)}
+        rows.append({"messages": [system, *messages]} if in_system_prompt else {"messages": messages, "tools": offered})
+    texts = new_texts(rows)
+    assert '", "arguments": {"city": "' in texts
+    assert ("guest" in texts) == is_fused
+
+
 def test_prose_under_a_key_holds_no_decisions():
     generator = random.Random(0)
 

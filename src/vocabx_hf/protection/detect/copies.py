@@ -1,7 +1,8 @@
 """Find the words that answers copy from their prompts, in any format.
 
 A word that is in both need not be a copy: "the" is in most prompts and most answers. So a sample shows which words
-are the model's own: those that it also writes unprompted, those that every prompt has, and the keys of its JSON.
+are the model's own: those that it also writes unprompted, those that every prompt has, and the JSON keys that
+many answers have. Any other key that the prompt defines, such as an argument of one of many tools, is a copy.
 """
 
 from __future__ import annotations
@@ -22,6 +23,9 @@ _JSON_KEY = re.compile(r'"(\w+)" ?:')
 _MIN_USES = 5
 # A word in lower case is the model's own if this share of its uses are unprompted. A name or a number needs half.
 _MIN_UNPROMPTED_SHARE = 0.05
+# A fused key must be recalled, where the base would copy it. Fusing the arguments of 10 to 70 examples each cost a
+# model 9 points of right calls. No number between that and this one has been tried.
+_COMMON_KEY_EXAMPLES = 200
 # Copying is part of the task if there is a copied word for one example in five.
 _COMMON_SHARE = 0.2
 
@@ -42,7 +46,7 @@ class CopyFinder:
 
         def is_own(word: str) -> bool:
             n_uses, n_unprompted = in_answer[word], in_answer[word] - in_both[word]
-            if as_key[word] > n_uses / 2:
+            if as_key[word] > min(len(sample) / 2, _COMMON_KEY_EXAMPLES):
                 return True
             if word.isalpha() and word.islower() and n_unprompted >= max(_MIN_UNPROMPTED_SHARE * n_uses, 2):
                 return True
@@ -81,7 +85,8 @@ def may_be_name(text: str) -> bool:
 
 
 def _prompt_words(document: Document) -> set[str]:
-    """An answer may mend the case of a name, or take one from a system prompt that describes the customer."""
+    """An answer may mend the case of a name, or take a customer's name or a schema's key from a system prompt."""
     request = words_of("\0".join(text for role, text in document.parts if role in ("user", "tool")))
-    system = words_of("\0".join(text for role, text in document.parts if role == "system"))
-    return request | {word.title() for word in request} | set(filter(may_be_name, system))
+    system = "\0".join(text for role, text in document.parts if role == "system")
+    from_system = {*filter(may_be_name, words_of(system)), *_JSON_KEY.findall(system)}
+    return request | {word.title() for word in request} | from_system
