@@ -43,7 +43,12 @@ def rows():
         for run in RUNS:
             pair = run.result("tuning"), without(run, rule).result("tuning")
             for cells in comparison([pair] if all(pair) else []):
-                yield f"`{rule.name}`", f"`{run.task}`", *cells[:4], " and ".join(f"{saving(each):.1%}" for each in pair)
+                yield (
+                    f"`{rule.name}`",
+                    f"`{run.task}`",
+                    *cells[:4],
+                    " and ".join(f"{saving(each):.1%}" for each in pair),
+                )
 
 
 if __name__ == "__main__":
