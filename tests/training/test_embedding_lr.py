@@ -19,11 +19,6 @@ ROWS = toys.tickets(60)
 RATE = 1e-4
 
 
-@pytest.fixture(autouse=True)
-def rows_move_only_by_their_steps(monkeypatch):
-    monkeypatch.setattr("vocabx_hf.training.trainer.TiedRowsCallback.on_train_begin", lambda *_, **__: None)
-
-
 def trainer_for(folder, model, tokenizer, peft_config=None, **settings):
     args = config(folder, **{"max_steps": 1, "learning_rate": RATE} | settings)
     return sft(model, tokenizer, ROWS, args, peft_config=peft_config, callbacks=[VocabXCallback(vocab_size=1024)])

@@ -33,13 +33,9 @@ def evenly(n_tokens: int) -> list[float]:
     return [1.0] * n_tokens
 
 
-def is_quoted(text: str) -> bool:
-    return bool(_QUOTED.fullmatch(text))
-
-
 def without_wrapping(base: Tokenizer, ids: list[int]) -> list[int]:
     """A quoted value's tokens, less its quotes. With them, all the values of a key would start nearly alike."""
-    if not is_quoted(base.decode(ids)):
+    if not _QUOTED.fullmatch(base.decode(ids)):
         return ids
     return [i for i in ids if base.decode([i]).strip(' "')] or ids
 

@@ -62,7 +62,7 @@ def resize_and_remap_embeddings(model: Model, base_tokenizer: FastTokenizer, new
     manifest = manifest_of(new_tokenizer)
     n_parameters, untrained = _n_parameters(root), {}
     if (method := manifest.get("method")) != CONTROL:
-        untrained = _swap(root, base, new, starts_from_plain_mean(new_tokenizer))
+        untrained = _swap(root, base, new, plain_mean=method in METHODS and METHODS[method].plain_mean)
 
     configs = {"config": root.config.to_dict(), "generation_config": _generation_config(root)}
     setattr(root.config, MANIFEST_KEY, {
@@ -94,12 +94,6 @@ def unwrapped(model: Model) -> Model:
 def swap_metadata(config: Any) -> dict[str, Any]:
     """What a swap wrote into a model's config; empty if there has been none."""
     return getattr(config, MANIFEST_KEY, None) or {}
-
-
-def starts_from_plain_mean(tokenizer: Any) -> bool:
-    """Whether the method that made this vocabulary prescribes how its new embeddings start."""
-    method = manifest_of(tokenizer).get("method")
-    return method in METHODS and METHODS[method].plain_mean
 
 
 def new_ids(model: Model) -> list[int]:

@@ -34,7 +34,6 @@ from vocabx_hf.training.embeddings import lora
 from vocabx_hf.training.embeddings.head_calibration import calibrate
 from vocabx_hf.training.embeddings.head_rows import head_trains
 from vocabx_hf.training.embeddings.learning_rate import EmbeddingLrCallback
-from vocabx_hf.training.embeddings.tied_rows import TiedRowsCallback
 from vocabx_hf.training.saving.adapters import AdapterSaver
 from vocabx_hf.training.saving.outputs import Outputs
 from vocabx_hf.training.saving.resume import adopt_checkpoint, checkpoint_to_resume, load_renamed_weights
@@ -75,9 +74,8 @@ def attach(trainer: AnyTrainer, swap: Swap, *, announces: bool = True, dtype: to
         lora.train_embeddings(trainer, swap.tokenizer, swap.request)
         trainer.add_callback(lora.GradientMask(trainer.model, swap.request))
         trainer.model.save_pretrained = AdapterSaver(trainer.model, swap)
-    trainer.add_callback(GatherHead(trainer.model))  # Before the next two, which call the head.
+    trainer.add_callback(GatherHead(trainer.model))  # Before the next, whose probe calls the head.
     trainer.add_callback(run.embedding_lr)
-    trainer.add_callback(TiedRowsCallback(trainer, swap))
 
 
 class VocabXMixin(_Stock):  # type: ignore[misc, valid-type]

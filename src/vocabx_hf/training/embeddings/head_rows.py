@@ -23,11 +23,8 @@ def head_trains(model: Model) -> bool:
 
 
 @torch.no_grad()
-def add_to_head(model: Model, ids: torch.Tensor, changes: torch.Tensor, *, spare_inputs: bool = True) -> None:
-    """`changes` has a row for each id. If the model is sharded, every process must call this, with the same.
-
-    With `spare_inputs`, a tied row changes only a little.
-    """
+def add_to_head(model: Model, ids: torch.Tensor, changes: torch.Tensor) -> None:
+    """`changes` has a row for each id. If the model is sharded, every process must call this, with the same."""
     root = unwrapped(model)
     for module in root.modules():
         if hasattr(module, "reshard"):  # After a forward pass, FSDP2 may show a gathered copy of the weights.
@@ -35,7 +32,7 @@ def add_to_head(model: Model, ids: torch.Tensor, changes: torch.Tensor, *, spare
 
     head = root.get_output_embeddings()
     is_tied = original(head).weight is original(root.get_input_embeddings()).weight
-    add = partial(_add, ids=ids, changes=changes, limited=is_tied and spare_inputs)
+    add = partial(_add, ids=ids, changes=changes, is_tied=is_tied)
     if isinstance(head, ModulesToSaveWrapper):
         head = head.modules_to_save[head.active_adapters[0]]
     if isinstance(head, TrainableTokensWrapper):
@@ -46,7 +43,7 @@ def add_to_head(model: Model, ids: torch.Tensor, changes: torch.Tensor, *, spare
         add(head.weight, torch.arange(getattr(head.weight, "ds_shape", head.weight.shape)[0]))
 
 
-def _add(matrix: torch.Tensor, row_ids: torch.Tensor, ids: torch.Tensor, changes: torch.Tensor, limited: bool) -> None:
+def _add(matrix: torch.Tensor, row_ids: torch.Tensor, ids: torch.Tensor, changes: torch.Tensor, is_tied: bool) -> None:
     """`row_ids` says which token each row of `matrix` is for."""
     if hasattr(matrix, "device_mesh"):
         from torch.distributed.tensor import distribute_tensor
@@ -58,7 +55,7 @@ def _add(matrix: torch.Tensor, row_ids: torch.Tensor, ids: torch.Tensor, changes
         data = matrix.data if hasattr(matrix, "ds_id") else local_part(matrix)
         rows = rows.to(data.device)
         before, held = data[rows].float(), held.to(data.device)
-        if limited:
+        if is_tied:
             most = _MAX_TIED_CHANGE * before.norm(dim=1, keepdim=True)
             held = held * (most / held.norm(dim=1, keepdim=True).clamp(min=1e-12)).clamp(max=1)
         data[rows] = (before + held).to(data.dtype)

@@ -9,14 +9,17 @@ from __future__ import annotations
 import json
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import TrainerCallback
 
+from vocabx_hf.corpus.examples.shapes import parse_example
+from vocabx_hf.corpus.rendering.render import Renderer
 from vocabx_hf.folders import UNTRAINED_KEY
 from vocabx_hf.hints import AnyTrainer
 from vocabx_hf.model.hardware import is_sharded
@@ -25,7 +28,8 @@ from vocabx_hf.model.remap import new_ids, swap_metadata, unwrapped
 from vocabx_hf.training.distributed.processes import run_on_main, say
 from vocabx_hf.training.embeddings.lora import embedding_modules, new_embeddings, original
 from vocabx_hf.training.embeddings.optimizer_rows import Rows, find_rows, innermost
-from vocabx_hf.training.embeddings.probing import Probe, first_batches, probe
+from vocabx_hf.training.embeddings.probing import MAX_EXAMPLES, MAX_TOKENS, Probe, probe
+from vocabx_hf.training.labels import Labeller
 from vocabx_hf.training.swap import Swap
 
 # Each rate is a distance over the root of the number of steps, so that it means the same in any model and at any
@@ -51,7 +55,7 @@ class EmbeddingLrCallback(TrainerCallback):
         """
         self._plans = []
         if new_ids(self._trainer.model) and not is_sharded(self._trainer):
-            batches = list(first_batches(self._trainer, self._swap))
+            batches = list(self._batches())
             self._plans = run_on_main(lambda: self._plan(batches))
         elif checkpoint:
             self._plans = run_on_main(lambda: _read_plans(checkpoint / _PLANS_FILE))
@@ -71,7 +75,7 @@ class EmbeddingLrCallback(TrainerCallback):
             )
             return
         if not self._plans:
-            plans = self._plan(list(first_batches(self._trainer, self._swap)))
+            plans = self._plan(list(self._batches()))
             self._plans = run_on_main(lambda: plans)
         for plan, (rows, group) in ((plan, each) for plan, each in zip(self._plans, found, strict=False) if each):
             # DeepSpeed's warm-up schedulers start at 0, and do not say where they will go.
@@ -101,6 +105,24 @@ class EmbeddingLrCallback(TrainerCallback):
             if boost.before is not None:
                 boost.rows.write(boost.rows.stepped, boost.before)
         self._boosts, self._hooks = [], []
+
+    def _batches(self) -> Iterator[Mapping[str, Any]]:
+        """The first examples, one a batch. DPO, GRPO and their like have no labels, so all of their text counts."""
+        if self._swap.calibration:
+            labeller = Labeller(self._trainer.processing_class, MAX_TOKENS)
+            yield from (labeller([example]) for example in self._swap.calibration[:MAX_EXAMPLES])
+            return
+        for ids in run_on_main(lambda: list(map(self._ids_of, islice(self._trainer.train_dataset, MAX_EXAMPLES)))):
+            if ids:
+                yield dict.fromkeys(("input_ids", "labels"), torch.tensor([ids[-MAX_TOKENS:]]))
+
+    def _ids_of(self, row: Mapping[str, Any]) -> list[int]:
+        ids = [int(i) for name in row if name.endswith("_ids") and "rejected" not in name for i in row[name]]
+        if ids or "prompt" not in row:
+            return ids
+        tokenizer = self._swap.tokenizer
+        question = Renderer(tokenizer).question(parse_example({"prompt": row["prompt"]}, prompts_alone=True))
+        return tokenizer.encode(question.prompt, add_special_tokens=not question.is_chat)
 
     def _plan(self, batches: list[Mapping[str, Any]]) -> list[_Plan]:
         """A plan for the input matrix and one for the head, or one for both. Sharded, every process takes part."""

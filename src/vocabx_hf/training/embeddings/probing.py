@@ -3,23 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from itertools import islice
 from typing import Any
 
 import torch
 
-from vocabx_hf.corpus.examples.shapes import parse_example
-from vocabx_hf.corpus.rendering.render import Renderer
-from vocabx_hf.hints import AnyTrainer, FastTokenizer, Model
+from vocabx_hf.hints import Model
 from vocabx_hf.model.head import evaluating, run_head
-from vocabx_hf.training.distributed.processes import run_on_main
-from vocabx_hf.training.labels import Labeller
-from vocabx_hf.training.swap import Swap
 
 # Enough labelled positions for a mean and a scale. Of a long example, only the end is read.
-N_POSITIONS, MAX_TOKENS = 512, 512
+_N_POSITIONS, MAX_TOKENS = 512, 512
 MAX_EXAMPLES = 64
 N_DAMPED_DIRECTIONS = 1
 _MAX_LOST_NATS, _MAX_ROUNDING_NATS = 1.0, 0.02
@@ -45,32 +39,12 @@ class Probe:
         return _damp(rows, self.directions, self.excess)
 
 
-def first_batches(trainer: AnyTrainer, swap: Swap) -> Iterator[Mapping[str, Any]]:
-    """The first examples, one a batch. DPO, GRPO and their like have no labels, so all of their text counts."""
-    if swap.calibration:
-        labeller = Labeller(trainer.processing_class, MAX_TOKENS)
-        yield from (labeller([example]) for example in swap.calibration[:MAX_EXAMPLES])
-        return
-    rows = islice(trainer.train_dataset, MAX_EXAMPLES)
-    for ids in run_on_main(lambda: [_ids_of(row, swap.tokenizer) for row in rows]):
-        if ids:
-            yield dict.fromkeys(("input_ids", "labels"), torch.tensor([ids[-MAX_TOKENS:]]))
-
-
-def _ids_of(row: Mapping[str, Any], tokenizer: FastTokenizer) -> list[int]:
-    ids = [int(i) for name in row if name.endswith("_ids") and "rejected" not in name for i in row[name]]
-    if ids or "prompt" not in row:
-        return ids
-    question = Renderer(tokenizer).question(parse_example({"prompt": row["prompt"]}, prompts_alone=True))
-    return tokenizer.encode(question.prompt, add_special_tokens=not question.is_chat)
-
-
 def probe(model: Model, batches: Iterable[Mapping[str, Any]], new_ids: torch.Tensor) -> Probe | None:
     """Returns None if the batches have too few labels to go by."""
     hidden, losses, on_kept = [], [], []
     with evaluating(model):
         for batch in batches:
-            run = run_head(model, batch, N_POSITIONS)
+            run = run_head(model, batch, _N_POSITIONS)
             if run is None:
                 continue
             new_ids = new_ids.to(run.logits.device)
@@ -80,7 +54,7 @@ def probe(model: Model, batches: Iterable[Mapping[str, Any]], new_ids: torch.Ten
             losses.append(-log_probabilities.gather(1, run.labels[kept, None]).cpu())
             on_kept.append(log_probabilities.index_fill(1, new_ids, -math.inf).logsumexp(dim=-1).cpu())
             vocab_size = run.logits.shape[-1]
-            if sum(map(len, hidden)) >= N_POSITIONS:
+            if sum(map(len, hidden)) >= _N_POSITIONS:
                 break
     if sum(map(len, hidden)) <= N_DAMPED_DIRECTIONS:
         return None
