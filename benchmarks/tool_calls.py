@@ -1,6 +1,6 @@
-"""Whether vLLM's `hermes` parser gives the calls that a trained model's text holds, streamed and not.
+"""Score a model's tool calls against the control's, and see whether vLLM's `hermes` parser gives those that it wrote.
 
-    python benchmarks/tool_parser.py [CORPORA MODELS]    run what is missing, then print the table
+    python benchmarks/tool_calls.py [CORPORA MODELS]    run what is missing, then print the tables
 
 It needs, in VOCABX_VLLM_PYTHON, the Python of an environment that has vLLM.
 """
@@ -13,7 +13,7 @@ from functools import partial
 
 import tasks
 from common import HERE, print_table
-from runs import Run, saving
+from runs import HEADER, Run, comparison, finish_chosen, saving
 
 sys.path.append(str(HERE.parent / "tests"))
 
@@ -86,6 +86,9 @@ def rows():
 
 
 if __name__ == "__main__":
+    finish_chosen([(run, "validation") for run in (RUN.its_control, RUN)])
+    pair = RUN.its_control.result("validation"), RUN.result("validation")
+    print_table(HEADER, comparison([pair] if all(pair) else []))
     if sys.argv[1:] and (RUN.result("test", ["hermes"]) or {}).get("key") != (key := RUN.key(sys.argv[1])):
         RUN.path("test", ["hermes"]).write_text(json.dumps({"ways": measure(*sys.argv[1:]), "key": key}, indent=1))
     print_table(["Reply", "Answers", "Hold a call", "Parsed the same", "Right", "Fewer tokens"], rows())
