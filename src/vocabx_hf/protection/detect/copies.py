@@ -23,8 +23,8 @@ _JSON_KEY = re.compile(r'"(\w+)" ?:')
 _MIN_USES = 5
 # A word in lower case is the model's own if this share of its uses are unprompted. A name or a number needs half.
 _MIN_UNPROMPTED_SHARE = 0.05
-# A fused key must be recalled, where the base would copy it. Fusing the arguments of 10 to 70 examples each cost a
-# model 9 points of right calls. No number between that and this one has been tried.
+# A fused key must be recalled, where the base would copy it. In a run of 300 examples, fusing the arguments of many
+# tools cost 9 points of right calls. This number is a guess at how many examples teach a key, and was not measured.
 _COMMON_KEY_EXAMPLES = 200
 # Copying is part of the task if there is a copied word for one example in five.
 _COMMON_SHARE = 0.2
