@@ -9,9 +9,10 @@ import regex
 from vocabx_hf.protection.answer_formats.interface import AnswerFormat, Conventions, Value, key_of
 
 _CHARACTER = r'(?:[^"\\\n]|\\.)'
-_LEAD = r'(?P<lead>"(?P<key>(?:[^"\\\n]|\\.){1,64}+)" ?: {0,4})'
+_KEY = _CHARACTER + "{1,64}+"
+_LEAD = rf'(?P<lead>"(?P<key>{_KEY})" ?: {{0,4}})'
 _STRING = rf'"(?P<value>{_CHARACTER}*+)"'
-OBJECT_START = r'\{ ?"(?:[^"\\\n]|\\.){1,64}+" ?:'
+OBJECT_START = rf'\{{ ?"{_KEY}" ?:'
 """A tag or a label around an object is only its wrapping: the object's members are the values."""
 
 
