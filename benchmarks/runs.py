@@ -5,9 +5,11 @@ import shutil
 import sys
 import time
 from collections import defaultdict
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from fnmatch import fnmatch
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import tasks
@@ -90,6 +92,22 @@ def max_characters(examples):
     return 2 * max(len(json.dumps(example["completion"][0], ensure_ascii=False)) for example in examples)
 
 
+@contextmanager
+def calibration_seconds():
+    """A list that gets the CPU time of each calibration."""
+    from vocabx_hf.training import trainer
+
+    calibrate, seconds = trainer.calibrate, []
+
+    def timed(*arguments, **options):
+        start = time.process_time()
+        calibrate(*arguments, **options)
+        seconds.append(time.process_time() - start)
+
+    with patch.object(trainer, "calibrate", timed):
+        yield seconds
+
+
 @dataclass(frozen=True)
 class Run:
     model: str
@@ -137,7 +155,7 @@ class Run:
         if (self.result(split, sampling) or {}).get("key") != key:
             folder = self.trained(corpora, models)
             result = self.score(examples, folder, self.training_examples(corpora), sampling)
-            result["training_seconds"] = json.loads((folder / "seconds.json").read_text())
+            result |= json.loads((folder / "seconds.json").read_text())
             self.path(split, sampling).parent.mkdir(exist_ok=True)
             self.path(split, sampling).write_text(json.dumps({**result, "key": key}, indent=1) + "\n")
 
@@ -196,13 +214,15 @@ class Run:
             peft_config=self.adapter and LoraConfig(r=16, lora_alpha=32, target_modules="all-linear"),
             callbacks=callbacks,
         )
-        trainer.train(resume_from_checkpoint=any(folder.glob("checkpoint-*")))
+        with calibration_seconds() as calibrating:
+            trainer.train(resume_from_checkpoint=any(folder.glob("checkpoint-*")))
         if self.control:
             model = trainer.model.merge_and_unload() if self.adapter else trainer.model
             model.config.use_cache = True
             model.save_pretrained(folder)
             trainer.processing_class.save_pretrained(folder)
-        (folder / "seconds.json").write_text(json.dumps(round(time.process_time() - start)))
+        seconds = {"training_seconds": time.process_time() - start, "calibration_seconds": sum(calibrating)}
+        (folder / "seconds.json").write_text(json.dumps({name: round(each) for name, each in seconds.items()}))
 
     def score(self, examples, folder, training, sampling=()):
         import decoding

@@ -157,6 +157,26 @@ def test_an_arguments_name_fuses_unless_it_is_seldom_shown(tools_vary, n_rows, i
     assert ("guest" in texts) == is_fused
 
 
+@pytest.mark.parametrize(
+    ("word", "n_rows", "is_fused"),
+    [("file", 1000, True), ("file", 300, False), ("File", 1000, False), ("jquigley", 1000, False)],
+    ids=["common", "seldom shown", "a name", "a handle"],
+)
+def test_a_copied_word_fuses_into_prose_if_it_is_ordinary_and_often_shown(word, n_rows, is_fused):
+    assert len(toys.tokenizer().encode(" file")) == 1
+    words = [word if i % 4 == 0 else f"w{i}w" for i in range(n_rows)]
+    rows = [toys.chat(f"{each} x{i}x", f"x{i}x is with {each} for now") for i, each in enumerate(words)]
+    assert (word in new_texts(rows)) == is_fused
+
+
+def test_a_key_counts_as_common_by_all_the_examples_and_not_by_the_sample():
+    rows = []
+    for i in range(4500):  # The sample is 3,000, and has 150 of the 225.
+        key = "guest_count" if i % 20 == 0 else f"k{i}k"
+        rows.append(toys.chat(f"Give {key}", json.dumps({key: 1000 + i})))
+    assert "guest_count" in new_texts(rows)
+
+
 def test_prose_under_a_key_holds_no_decisions():
     generator = random.Random(0)
 

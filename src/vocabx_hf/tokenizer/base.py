@@ -102,7 +102,11 @@ class BaseBpe:
 
     @property
     def space_joins_digits(self) -> bool:
-        return self.to_token_string(" 1") in self.index
+        return self.has_word("1")
+
+    def has_word(self, word: str) -> bool:
+        """Whether it is one token with the space before it."""
+        return self.to_token_string(f" {word}") in self.index
 
     @cached_property
     def whitespace_runs(self) -> set[str]:

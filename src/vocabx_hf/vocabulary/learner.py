@@ -155,7 +155,7 @@ class Learner:
                 ForcedBoundaries(),
             )
         sample, _ = documents.split(self._settings.mined_bytes)
-        protections = find_protections(sample, base.normalise, base.added_pattern, config)
+        protections = find_protections(sample, base, config)
         boundaries = plan_boundaries(base, [*headers, *(Header(text, False) for text in markers)], protections.keys)
         builders: list[LatticeBuilder] = []
         marker = SpanTagger(protections, config.rules.is_for_training, base.space_joins_digits, dated)

@@ -1,15 +1,15 @@
 """Find the words that answers copy from their prompts, in any format.
 
 A word that is in both need not be a copy: "the" is in most prompts and most answers. So a sample shows which words
-are the model's own: those that it also writes unprompted, those that every prompt has, and the JSON keys that
-many answers have. Any other key that the prompt defines, such as an argument of one of many tools, is a copy.
+are the model's own: those that it also writes unprompted, those that every prompt has, and the JSON keys and ordinary
+words that many answers have. Any other key that the prompt defines, such as an argument of one of many tools, is a copy.
 """
 
 from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from vocabx_hf.corpus.rendering.document import Document
 from vocabx_hf.tokenizer.patterns import UNSPACED
@@ -23,15 +23,18 @@ _JSON_KEY = re.compile(r'"(\w+)" ?:')
 _MIN_USES = 5
 # A word in lower case is the model's own if this share of its uses are unprompted. A name or a number needs half.
 _MIN_UNPROMPTED_SHARE = 0.05
-# A fused key must be recalled, where the base would copy it. In a run of 300 examples, fusing the arguments of many
-# tools cost 9 points of right calls. This number is a guess at how many examples teach a key, and was not measured.
-_COMMON_KEY_EXAMPLES = 200
+# A fused word must be recalled, where the base would copy it. In a run of 300 examples, fusing the arguments of many
+# tools cost 9 points of right calls. This number is a guess at how many examples teach a word, and was not tuned.
+_TAUGHT_EXAMPLES = 200
 # Copying is part of the task if there is a copied word for one example in five.
 _COMMON_SHARE = 0.2
 
 
 class CopyFinder:
-    def __init__(self, sample: Sequence[Document]) -> None:
+    def __init__(
+        self, sample: Sequence[Document], n_examples: int = 0, is_base_word: Callable[[str], bool] = lambda _: False
+    ) -> None:
+        """The sample is of `n_examples` to train on. `is_base_word` says whether the base has a token for a word."""
         in_prompt: Counter[str] = Counter()
         in_answer: Counter[str] = Counter()
         in_both: Counter[str] = Counter()
@@ -44,11 +47,17 @@ class CopyFinder:
             in_both.update(asked & answered)
             as_key.update(set(_JSON_KEY.findall(answer)))
 
+        n_taught = _TAUGHT_EXAMPLES * len(sample) / max(n_examples, len(sample), 1)
+
         def is_own(word: str) -> bool:
             n_uses, n_unprompted = in_answer[word], in_answer[word] - in_both[word]
-            if as_key[word] > min(len(sample) / 2, _COMMON_KEY_EXAMPLES):
+            is_lower_case = word.isalpha() and word.islower()
+            if as_key[word] > min(len(sample) / 2, n_taught):
                 return True
-            if word.isalpha() and word.islower() and n_unprompted >= max(_MIN_UNPROMPTED_SHARE * n_uses, 2):
+            if is_lower_case and n_unprompted >= max(_MIN_UNPROMPTED_SHARE * n_uses, 2):
+                return True
+            # A user's handle is in lower case too, but has no token in the base.
+            if is_lower_case and n_uses > n_taught and is_base_word(word):
                 return True
             # Or its being in the answer takes the odds of its being in the prompt less than halfway to certainty.
             return in_both[word] / n_uses < (1 + in_prompt[word] / len(sample)) / 2 + 0.01

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import cast
@@ -24,6 +24,7 @@ from vocabx_hf.protection.detect.evidence import MAX_DECISIONS, MIN_USES, Eviden
 from vocabx_hf.protection.detect.pii import private_spans
 from vocabx_hf.protection.detect.scanning import AnswerScanner, with_paths
 from vocabx_hf.report.sections import Kind
+from vocabx_hf.tokenizer.base import BaseBpe
 
 MAX_DECISION_BYTES = 200
 # What one example alone holds may be private, so it is written neither into the tokenizer nor into the report.
@@ -68,15 +69,12 @@ class Protections:
         return any(key.kind == "copy" for key in self.keys) or bool(self.copy_finder and self.copy_finder.is_common)
 
 
-def find_protections(
-    documents: DocumentStore, normalise: Callable[[str], str], added: regex.Pattern[str], config: VocabXConfig
-) -> Protections:
-    """`added` matches the tokenizer's added tokens."""
-    named, scanner = config.named_protections, AnswerScanner(added)
+def find_protections(documents: DocumentStore, base: BaseBpe, config: VocabXConfig) -> Protections:
+    named, scanner = config.named_protections, AnswerScanner(base.added_pattern)
     if not (config.finds_protections or named):
         return Protections(scanner)
     all_plain = all(document.is_plain for document in documents)
-    sample = [each.map(normalise) for each in documents[:_SAMPLE_EXAMPLES].split(_SAMPLE_BYTES)[0]]
+    sample = [each.map(base.normalise) for each in documents[:_SAMPLE_EXAMPLES].split(_SAMPLE_BYTES)[0]]
     scanner = replace(scanner, paths=_ambiguous_paths(sample, scanner) | {key for key in named if "." in key})
     evidence = gather(sample, scanner)
     keys = list(_classified(evidence, len(sample), all_plain, config, ()))
@@ -91,12 +89,13 @@ def find_protections(
 
     # Most plain text has no format, and the sample shows that.
     if choices or named or (len(sample) < len(documents) and not (all_plain and not any(k.is_protected for k in keys))):
-        evidence = gather((document.map(normalise) for document in documents), scanner)
+        evidence = gather((document.map(base.normalise) for document in documents), scanner)
         keys = list(_classified(evidence, len(documents), all_plain, config, choices))
     _check_named(named, evidence)
     keys = list(_without_composites(keys, evidence, named))
     scanner = replace(scanner, choices=[choice for choice in choices if choice.key in {key.key for key in keys}])
-    return Protections(scanner, keys, CopyFinder(sample) if config.finds_protections and not all_plain else None)
+    finds_copies = config.finds_protections and not all_plain
+    return Protections(scanner, keys, CopyFinder(sample, len(documents), base.has_word) if finds_copies else None)
 
 
 def _ambiguous_paths(sample: Iterable[Document], scanner: AnswerScanner) -> frozenset[str]:
