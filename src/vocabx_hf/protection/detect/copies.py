@@ -2,7 +2,7 @@
 
 A word that is in both need not be a copy: "the" is in most prompts and most answers. So a sample shows which words
 are the model's own: those that it also writes unprompted, those that every prompt has, and the JSON keys and ordinary
-words that many answers have. Any other key that the prompt defines, such as an argument of one of many tools, is a copy.
+words that many answers have. Any other key that the prompt defines, such as a rare tool's argument, is a copy.
 """
 
 from __future__ import annotations

@@ -8,8 +8,6 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from typing import cast
 
-import regex
-
 from vocabx_hf.corpus.rendering.document import Document
 from vocabx_hf.corpus.store import DocumentStore
 from vocabx_hf.errors import VocabXError
