@@ -12,7 +12,9 @@ from trainers import config, sft
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from vocabx_hf import VocabXCallback, VocabXError, calibrate_head
+from vocabx_hf.corpus.examples.shapes import parse_example
 from vocabx_hf.publish.verify import assert_valid
+from vocabx_hf.training.labels import Labeller
 
 # " the" starts 60% of the answers, and is in three macros. " a" starts 40%, and is in one.
 ANSWERS = [" the file is a list", " the value is not set", " the parser has no help", *[" a string of options"] * 2]
@@ -87,3 +89,23 @@ def test_what_cannot_be_calibrated_is_refused(uncalibrated, adapted_folder, data
     with pytest.raises(VocabXError, match="No example has an answer"):
         calibrate_head(model, tokenizer, [{"messages": [{"role": "user", "content": "Hi"}]}])
     assert "have not been trained" in vocabx("calibrate", adapted_folder, "--data", data_file)[2]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_sample_is_the_first_examples_in_batches_of_bounded_size(seed):
+    generator, labeller = random.Random(seed), Labeller(toys.tokenizer(), 200)
+    lengths = [(generator.choice((1, 5, 300)), generator.choice((1, 3, 80))) for _ in range(100)]
+    examples = [parse_example(toys.chat(f"{i}" + " file" * a, "Go" + " file" * b)) for i, (a, b) in enumerate(lengths)]
+
+    def n_labels(batch):
+        return int((labeller(batch)["labels"][:, 1:] >= 0).sum())
+
+    batches = labeller.batches(examples, 32, 600)
+    taken = sorted(examples.index(each) for batch in batches for each in batch)
+    counts = [min(n_labels([examples[i]]), 32) for i in taken]
+    assert taken == list(range(len(taken)))
+    assert sum(counts[:-1]) < 600 <= sum(counts)
+    assert len(batches) < len(taken)
+    for batch in batches:
+        assert labeller(batch)["input_ids"].numel() <= 200
+        assert len(batch) == 1 or n_labels(batch) <= 32

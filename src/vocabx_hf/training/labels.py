@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from itertools import groupby
 from typing import Any
@@ -71,6 +72,32 @@ class Labeller:
         return {
             name: pad_sequence(list(map(torch.tensor, each)), True, filler) for name, (each, filler) in rows.items()
         }
+
+    def batches(self, examples: Sequence[Example], labels_each: int, labels_in_all: int) -> list[list[Example]]:
+        """The first examples, up to `labels_in_all` labels, grouped by length so that little is padding.
+
+        A batch has at most `max_length` tokens and `labels_each` labels. An example with more labels is a batch of its
+        own, and counts for that many. So is one with images.
+        """
+        sized, n_taken = [], 0
+        for example in examples:
+            labels = labelled_ids(example, self._tokenizer, self._renderer)[2][-(self._max_length or 0) :]
+            n_labels = min(sum(label != _NO_LABEL for label in labels[1:]), labels_each)
+            if n_labels:
+                sized.append((len(labels), n_labels, example))
+            n_taken += n_labels
+            if n_taken >= labels_in_all:
+                break
+
+        batches: list[list[Example]] = []
+        room = 0
+        for length, n_labels, example in sorted(sized, key=lambda each: each[0]):
+            if example.pictures or n_labels > room or length * (len(batches[-1]) + 1) > (self._max_length or math.inf):
+                batches.append([])
+                room = labels_each
+            batches[-1].append(example)
+            room = 0 if example.pictures else room - n_labels
+        return batches
 
     def _with_images(
         self, examples: Sequence[Example], texts: Sequence[str], ids: Sequence[list[int]], labels: Sequence[list[int]]

@@ -41,7 +41,7 @@ from vocabx_hf.training.labels import Labeller
 
 # A pass without gradients costs a third of one with, so a fifth of the examples adds about 7% to an epoch.
 _SHARE_OF_EXAMPLES, _MIN_EXAMPLES, MAX_EXAMPLES = 0.2, 64, 2_000
-# These bound the memory, whatever the data: 64 tokens at each of 12,000 places, and the logits of one example.
+# These bound the memory, whatever the data: 64 tokens at each of 12,000 places, and the logits of one batch.
 _N_LIKELIEST, _MAX_POSITIONS, _MAX_POSITIONS_EACH, _MAX_TOKENS = 64, 12_000, 256, 2_048
 # A walk goes on to the next piece if that holds this share of the probability that stops here. It is below 1 since a
 # shorter token is also how a longer phrase begins that has no macro. At this value one-line replies come out about as
@@ -143,10 +143,10 @@ def _sample(model: Model, processor: Processor, examples: Sequence[Example]) -> 
     ids, probabilities, labels = [], [], []
     gram = total = torch.zeros((), dtype=torch.float64)
     slope = torch.zeros(2, dtype=torch.float64)
-    n_positions = 0
+    batches = labeller.batches(examples, _MAX_POSITIONS_EACH, _MAX_POSITIONS)
     with evaluating(model):
-        for example in track(examples, "Calibrating the head", len(examples)):
-            run = run_head(model, labeller([example]), _MAX_POSITIONS_EACH)
+        for batch in track(batches, "Calibrating the head", len(batches)):
+            run = run_head(model, labeller(batch), _MAX_POSITIONS_EACH)
             if run is None:
                 continue
             ranked = run.logits.scatter(1, run.labels[:, None], torch.inf)
@@ -159,11 +159,8 @@ def _sample(model: Model, processor: Processor, examples: Sequence[Example]) -> 
             gram, total = gram + hidden.T @ hidden, total + hidden.sum(dim=0)
             scores, logits = (_centred(each.gather(1, likeliest)) for each in (run.scores, run.logits))
             slope += torch.stack(((scores * logits).sum(), scores.square().sum())).cpu()
-            n_positions += len(hidden)
-            if n_positions >= _MAX_POSITIONS:
-                break
     # A model whose training diverged is reported when it is verified.
-    if not n_positions or not (gram.isfinite().all() and slope[0] > 0):
+    if not labels or not (gram.isfinite().all() and slope[0] > 0):
         return None
 
     # Least squares for `hidden @ direction = 1`. Some models scale the head's scores into logits, by `slope`.
