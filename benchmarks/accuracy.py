@@ -1,6 +1,6 @@
 """Train the control and ours with the same TRL script, data and seeds, and compare their answers on the test splits.
 
-    python benchmarks/accuracy.py [CORPORA MODELS [PATTERN ...]]    run what is missing, then print the table
+    python benchmarks/accuracy.py [CORPORA MODELS [PATTERN ...]]    run what is missing, then print the tables
 
 CORPORA holds a folder for each corpus. The trained models go into MODELS. Patterns pick runs by name. Each result is
 stored in results/accuracy/, and a stopped run resumes from its checkpoint. With variable shapes glibc's allocator
@@ -12,7 +12,7 @@ from runs import HEADER, Run, comparison, finish_chosen
 
 # Each setting's runs of ours. Its controls are the same runs without the callback.
 SETTINGS = {
-    "Pythia-70m, `stress_causes`, 5,856 × 1": [Run("pythia", "stress_causes", 5856, 1, 3e-5)],
+    "Pythia-70m, `stress_causes`, 5,856 × 1": [Run("pythia", "stress_causes", 5856, 1, 1e-4)],
     "Pythia-70m, `replies`, 2,400 × 2": [Run("pythia", "replies", 2400, 2, 3e-5, seed) for seed in range(3)],
     "Pythia-70m, `replies`, 11,916 × 1": [Run("pythia", "replies", 11916, 1, 3e-5)],
     "Pythia-70m, `intents`, 1,600 × 3": [Run("pythia", "intents", 1600, 3, 3e-5, seed) for seed in range(3)],
@@ -26,16 +26,24 @@ SETTINGS = {
         Run("smollm2_1.7b", "stress_causes", 800, 1, 3e-4, adapter="lora", n_tests=300)
     ],
 }
+# The first two settings are also scored at this (temperature, top-p).
+SAMPLING, SAMPLED = (0.7, 1.0), dict(list(SETTINGS.items())[:2])
 
 
-def rows():
-    for name, runs in SETTINGS.items():
-        results = [(run.its_control.result("test"), run.result("test")) for run in runs]
+def jobs(settings, sampling=()):
+    return [(each, "test", sampling) for runs in settings.values() for run in runs for each in (run.its_control, run)]
+
+
+def rows(settings, sampling=()):
+    for name, runs in settings.items():
+        results = [[each.result("test", sampling) for each in (run.its_control, run)] for run in runs]
         pairs = list(filter(all, results))
         for cells in comparison(pairs):
             yield name, len(pairs), *cells
 
 
 if __name__ == "__main__":
-    finish_chosen([(each, "test") for runs in SETTINGS.values() for run in runs for each in (run.its_control, run)])
-    print_table(["Model, task, examples × epochs", "Seeds", *HEADER], rows())
+    finish_chosen(jobs(SETTINGS) + jobs(SAMPLED, SAMPLING))
+    header = ["Model, task, examples × epochs", "Seeds", *HEADER]
+    print_table(header, rows(SETTINGS))
+    print_table(header, rows(SAMPLED, SAMPLING))
