@@ -4,11 +4,16 @@ A pretrained model takes a repeat as a reason to repeat again, and right answers
 it worse: a sentence is a few likely tokens, so greedy decoding comes round sooner. Here a stretch of the answer is
 read several times. The first copy is not learnt. After each the label is how the answer really goes on, and within
 the later ones it is the token that closes the answer. Some of these places are learnt.
+
+An answer that is mostly syntax and short values, as a tool call is, repeats itself and its prompt by design. Taught to
+close in the middle of any repeat, a model copies such values worse. So there only whole keys and values loop, and the
+only way out is to go on.
 """
 
 from __future__ import annotations
 
 import random
+import re
 from itertools import groupby
 
 from vocabx_hf.tokenizer.pieces import Pieces
@@ -24,6 +29,8 @@ _MAX_GROWTH = 2
 _PIECES_A_LABEL = 3
 # Fewer repeated tokens may be meant, as in a name or a list of zeros.
 _MIN_LOOP_TOKENS = 8
+# A third or more of a call's pieces hold such a mark, and about a tenth of those of a grade with its reasoning.
+_SYNTAX, _MIN_SYNTAX_SHARE = re.compile(rb'["{}\[\]<>]'), 0.2
 
 
 def with_loop(example: Resplit, answer_start: int, pieces: Pieces, chance: random.Random) -> Resplit:
@@ -44,7 +51,16 @@ def with_loop(example: Resplit, answer_start: int, pieces: Pieces, chance: rando
     # A real loop comes back to a word, and goes on from it as it did the first time.
     spelt = {at: pieces.of_macros.get(ids[at], (ids[at],)) for at in part}
     natural = [(first, end) for first, end in stretches if spelt[first - 1][-1] == spelt[end - 1][-1]]
-    first, end = chance.choice(natural if natural and chance.random() < 0.5 else stretches)
+    marks = {at: [bool(_SYNTAX.search(pieces.bytes_of(i))) for i in spelt[at]] for at in part}
+    n_pieces = sum(map(len, spelt.values()))
+    is_syntax = sum(map(sum, marks.values())) >= _MIN_SYNTAX_SHARE * n_pieces
+    if is_syntax:
+        stretches = [(first, end) for first, end in natural if marks[end - 1][-1]]
+    elif natural and chance.random() < 0.5:
+        stretches = natural
+    if not stretches:
+        return example
+    first, end = chance.choice(stretches)
     # Where the answer itself goes on with the stretch, there is no way out to learn.
     if labels[end] in (labels[first], -100):
         return example
@@ -52,9 +68,9 @@ def with_loop(example: Resplit, answer_start: int, pieces: Pieces, chance: rando
     length = end - first
     n_copies = n_copied // length
     n_unlearnt = max(length, _MIN_LOOP_TOKENS)
-    ways_out = dict.fromkeys(range(n_unlearnt, n_copies * length), labels[part[-1]])
+    ways_out = {} if is_syntax else dict.fromkeys(range(n_unlearnt, n_copies * length), labels[part[-1]])
     ways_out |= dict.fromkeys(range(length, n_copies * length, length), labels[end])
-    n_labels = min(len(ways_out), sum(map(len, spelt.values())) // _PIECES_A_LABEL)
+    n_labels = min(len(ways_out), n_pieces // _PIECES_A_LABEL)
     learnt = dict(chance.sample(list(ways_out.items()), n_labels))
     learnt[0] = labels[end]  # Nothing is repeated yet, and this is the answer's own label.
     looped = [learnt.get(at, -100) for at in range(n_copies * length)]
