@@ -138,6 +138,22 @@ def test_a_calls_structure_fuses_whatever_the_tool_and_an_unseen_tool_is_spelt_a
         ]
 
 
+@pytest.mark.parametrize("layout", ["tools", "system prompt"])
+def test_definitions_that_vary_get_no_tokens_of_their_own(layout):
+    rows = []
+    for i in range(200):
+        name = ("seat", "room", "guest", "night", "bag", "car", "day")[i % 7] + "_count"
+        tools = [{"name": f"get{i % 7}", "parameters": {"properties": {name: {"type": "int"}}, "required": [name]}}]
+        call = {"function": {"name": f"get{i % 7}", "arguments": {name: f"p{i}x"}}}
+        messages = [{"role": "user", "content": f"Do p{i}x"}, {"role": "assistant", "tool_calls": [call]}]
+        system = {"role": "system", "content": json.dumps(tools)}
+        rows.append({"messages": messages, "tools": tools} if layout == "tools" else {"messages": [system, *messages]})
+    texts = new_texts(rows).split("\0")
+    assert '", "arguments": {"' in texts
+    assert [text for text in texts if re.search(r'required|properties|parameters|^": \{"$', text)] == []
+    assert "required" in new_texts(rows, disabled_rules=["varying_prompts"])
+
+
 @pytest.mark.parametrize("in_system_prompt", [False, True])
 @pytest.mark.parametrize(
     ("tools_vary", "n_rows", "is_fused"), [(True, 200, False), (False, 200, True), (True, 1300, True)]

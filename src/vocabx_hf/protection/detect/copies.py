@@ -18,7 +18,7 @@ Span = tuple[int, int]
 
 # Scripts without spaces are read in overlapping pairs of characters, since one alone says too little.
 _WORD = re.compile(rf"(\d+(?:[.,:/-]\d+)+|[^\W{UNSPACED[1:-1]}]+)|(?=({UNSPACED}{{2}})).")
-_JSON_KEY = re.compile(r'"(\w+)" ?:')
+JSON_KEY = re.compile(r'"(\w+)" ?:')
 # With fewer uses, a sample says nothing about a word.
 _MIN_USES = 5
 # A word in lower case is the model's own if this share of its uses are unprompted. A name or a number needs half.
@@ -45,7 +45,7 @@ class CopyFinder:
             in_prompt.update(asked)
             in_answer.update(answered)
             in_both.update(asked & answered)
-            as_key.update(set(_JSON_KEY.findall(answer)))
+            as_key.update(set(JSON_KEY.findall(answer)))
 
         n_taught = _TAUGHT_EXAMPLES * len(sample) / max(n_examples, len(sample), 1)
 
@@ -97,5 +97,5 @@ def _prompt_words(document: Document) -> set[str]:
     """An answer may mend the case of a name, or take a customer's name or a schema's key from a system prompt."""
     request = words_of("\0".join(text for role, text in document.parts if role in ("user", "tool")))
     system = "\0".join(text for role, text in document.parts if role == "system")
-    from_system = {*filter(may_be_name, words_of(system)), *_JSON_KEY.findall(system)}
+    from_system = {*filter(may_be_name, words_of(system)), *JSON_KEY.findall(system)}
     return request | {word.title() for word in request} | from_system

@@ -9,6 +9,7 @@ import regex
 
 from vocabx_hf.corpus.rendering.document import Document
 from vocabx_hf.prices import ROLES
+from vocabx_hf.protection.detect.copies import JSON_KEY
 from vocabx_hf.protection.detect.scanning import AnswerScanner
 
 _LINE = regex.compile(r"[^\n]+\n*")
@@ -76,6 +77,23 @@ def variable_prompt_spans(documents: Sequence[Document]) -> list[list[Span]]:
     most = max(_BOILERPLATE_SHARE * len(documents), _MIN_FIXED_EXAMPLES)
     least = dict.fromkeys(ROLES, most) | {"system": _MIN_FIXED_EXAMPLES}
     return [[span for line, role, span in lines if n_examples[line] < least[role]] for lines in found]
+
+
+def record_spans(documents: Sequence[Document]) -> list[list[Span]]:
+    """Each document's records that not nearly all share: tools' definitions and results, and prompts' lines of JSON."""
+    found = [list(_records(document)) for document in documents]
+    n_examples = Counter(text for records in found for text in {text for text, _ in records})
+    most = _BOILERPLATE_SHARE * len(documents)
+    return [[span for text, span in records if n_examples[text] < most] for records in found]
+
+
+def _records(document: Document) -> Iterator[tuple[str, Span]]:
+    text = document.text
+    for role, start, end in document.spans():
+        if role == "tool":  # Whole, since indented definitions share most of their lines.
+            yield text[start:end], (start, end)
+        elif role in ("system", "user"):
+            yield from ((line[0], line.span()) for line in _LINE.finditer(text, start, end) if JSON_KEY.search(line[0]))
 
 
 def names_in_system_prompts(documents: Sequence[Document]) -> list[list[Span]]:

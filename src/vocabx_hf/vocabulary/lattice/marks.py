@@ -10,7 +10,13 @@ import regex
 
 from vocabx_hf.corpus.rendering.document import Document
 from vocabx_hf.protection.detect.copies import may_be_name
-from vocabx_hf.protection.detect.free_text import Span, free_spans, names_in_system_prompts, variable_prompt_spans
+from vocabx_hf.protection.detect.free_text import (
+    Span,
+    free_spans,
+    names_in_system_prompts,
+    record_spans,
+    variable_prompt_spans,
+)
 from vocabx_hf.protection.detect.keys import Protections
 from vocabx_hf.vocabulary.kernels.jit import Array
 
@@ -22,6 +28,7 @@ HOLDS_ANSWER_EDGE = 8  # the same, but inside this atom
 ANSWER = 16  # in an answer; marked only for a preset that is for training, as are the rest
 FREE = 32  # in free text that the model writes
 VARIABLE_PROMPT = 64  # in the part of a prompt that varies
+RECORD = 128  # in a prompt's JSON or tools, where those vary
 
 _DATE = regex.compile(r"\d{4}-\d\d-\d\d|(?:\d\d? \p{L}{3,9}|\p{L}{3,9} \d\d?,) \d{4}")
 
@@ -40,7 +47,9 @@ class SpanTagger:
             free = free_spans(documents, self._kinds, self._protections.scanner)
             answers = [document.answers() for document in documents]
             read, names = variable_prompt_spans(documents), names_in_system_prompts(documents)
-            for mark, found in ((ANSWER, answers), (FREE, free), (VARIABLE_PROMPT, read), (PRIVATE, names)):
+            records = record_spans(documents)
+            by_mark = {ANSWER: answers, FREE: free, VARIABLE_PROMPT: read, RECORD: records, PRIVATE: names}
+            for mark, found in by_mark.items():
                 spans[mark] = [(at + a, at + b) for at, each in zip(origins, found, strict=False) for a, b in each]
         edges = []
         for document, origin in zip(documents, origins, strict=False):

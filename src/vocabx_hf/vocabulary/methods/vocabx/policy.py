@@ -16,7 +16,7 @@ import regex
 
 from vocabx_hf.options import VocabXConfig, check_choice
 from vocabx_hf.vocabulary.kernels.jit import Array
-from vocabx_hf.vocabulary.lattice.marks import ANSWER, ANSWER_EDGE, COPIED, FREE, PRIVATE, VARIABLE_PROMPT
+from vocabx_hf.vocabulary.lattice.marks import ANSWER, ANSWER_EDGE, COPIED, FREE, PRIVATE, RECORD, VARIABLE_PROMPT
 from vocabx_hf.vocabulary.lattice.usage import steps_across_answer_edges
 from vocabx_hf.vocabulary.methods.vocabx.repeats import Repeats
 
@@ -58,7 +58,7 @@ def _word_edges(repeats: Repeats) -> Veto:
 
 
 def _varying_prompts(repeats: Repeats) -> Veto:
-    read = repeats.marked(VARIABLE_PROMPT)
+    read = repeats.marked(VARIABLE_PROMPT | RECORD)
     n_read = repeats.n_uses_touching(read)
     n_structure = repeats.n_uses_touching(repeats.marked(ANSWER), unless=repeats.marked(FREE))
     n_examples, n_all = repeats.candidates.n_documents, repeats.n_examples
@@ -66,6 +66,11 @@ def _varying_prompts(repeats: Repeats) -> Veto:
     is_stray = n_read <= _MAX_STRAY_SHARE * repeats.n_uses
     is_boilerplate = (n_examples >= _BOILERPLATE_SHARE * n_all) & (repeats.n_uses <= _BOILERPLATE_USES * n_examples)
     is_structure = (n_structure >= _MIN_STRUCTURE_SHARE * n_read) | (n_structure >= _MIN_STRUCTURE_EXAMPLES * n_all)
+    # A record's keys tell the model what it reads. With `"required": ["` fused, it left out a new tool's arguments.
+    in_records = repeats.n_uses_touching(repeats.marked(RECORD)) > _MAX_STRAY_SHARE * repeats.n_uses
+    is_boilerplate &= ~in_records
+    if in_records.any():  # What answers have only within one longer phrase would be a token for the records alone.
+        is_structure &= ~(in_records & repeats.always_extend(repeats.marked(ANSWER)))
     return Veto(~(is_stray | is_boilerplate | is_structure), read)
 
 

@@ -51,6 +51,10 @@ class Repeats:
         """Of the uses that start at `positions`, those that start or end where no word of the base does."""
         return _count_inside(self.candidates, self.on_pretoken, positions)
 
+    def always_extend(self, positions: Array) -> Array:
+        """Whether the uses that start at `positions` all have the same atom before them, or the same after."""
+        return _always_extend(self.candidates, self.lattice.atom, positions)
+
     def contain(self, strings: Sequence[str]) -> Array:
         lattice, candidates = self.lattice, self.candidates
         found = np.zeros(len(candidates.parent), bool)
@@ -90,6 +94,21 @@ def _count_uses(candidates: Candidates, to_wanted: Array, to_unwanted: Array, n_
         for start in candidates.positions[candidates.first[node] : candidates.last[node]]:
             counts[node] += to_wanted[start + n_skipped] < length <= to_unwanted[start + n_skipped]
     return counts
+
+
+@compiled
+def _always_extend(candidates: Candidates, atom: Array, counted: Array) -> Array:
+    """Atom 0 ends each segment, and no token takes it in."""
+    extends = np.zeros(len(candidates.parent), np.bool_)
+    for node in range(1, len(extends)):
+        before = after = -1
+        for start in candidates.positions[candidates.first[node] : candidates.last[node]]:
+            if counted[start]:
+                left, right = atom[start - 1], atom[start + candidates.n_atoms[node]]
+                before = left if before == -1 or before == left else 0
+                after = right if after == -1 or after == right else 0
+        extends[node] = before > 0 or after > 0
+    return extends
 
 
 @compiled
