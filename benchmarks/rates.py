@@ -6,22 +6,23 @@ python benchmarks/rates.py [CORPORA MODELS [PATTERN ...]]    run what is missing
 from common import print_table
 from runs import Run, finish_chosen
 
-RATES = (1e-5, 3e-5, 1e-4)
-# (model, task, examples, epochs)
-SETTINGS = [("pythia", "replies", 2400, 2), ("pythia", "stress_causes", 2400, 1)]
-
-
-def controls(setting):
-    return [Run(*setting, rate, control=True) for rate in RATES]
+CONTROLS = [
+    *(Run("pythia", "replies", 2400, 2, rate, control=True) for rate in (1e-5, 3e-5, 1e-4)),
+    *(Run("pythia", "stress_causes", 2400, 1, rate, control=True) for rate in (3e-5, 1e-4, 3e-4)),
+]
 
 
 def rows():
-    for setting in SETTINGS:
-        results = [run.result("tuning") for run in controls(setting)]
-        for measure in results[0]["scores"] if all(results) else ():
-            yield f"`{setting[1]}`", measure, *(f"{result['scores'][measure]:.1f}" for result in results)
+    for run in CONTROLS:
+        if result := run.result("tuning"):
+            scores = ", ".join(f"{measure} {score:.1f}" for measure, score in result["scores"].items())
+            yield (
+                f"`{run.task}`, {run.n_examples:,} × {run.epochs}",
+                f"{run.learning_rate:.0e}".replace("-0", "-"),
+                scores,
+            )
 
 
 if __name__ == "__main__":
-    finish_chosen([(run, "tuning") for setting in SETTINGS for run in controls(setting)])
-    print_table(["Task", "Measure", *(f"{rate:.0e}".replace("-0", "-") for rate in RATES)], rows())
+    finish_chosen([(run, "tuning") for run in CONTROLS])
+    print_table(["Task, examples × epochs", "Rate", "The control's scores"], rows())
