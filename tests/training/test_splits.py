@@ -60,27 +60,19 @@ def test_a_loop_is_read_and_only_the_way_out_of_it_is_learnt(seed):
 
 
 @pytest.mark.parametrize(
-    ("answer", "may_close"),
+    ("answer", "loops"),
     [
         ('{"from": "the old town", "to": "the new town", "on": "2019-03-05", "seats": "2"}', False),
         ('{"why": "' + "the printer is on the list of all that is broken, and so it goes to them. " * 4 + '"}', True),
     ],
     ids=["syntax", "prose"],
 )
-def test_only_prose_is_taught_to_close_in_the_middle_of_a_repeat(answer, may_close):
+def test_an_answer_of_syntax_and_short_values_gets_no_loop(answer, loops):
     tokenizer, pieces = adapted("qwen")
     turns = [{"role": "user", "content": "Go."}, {"role": "assistant", "content": answer}]
     ids, labels = encoded(tokenizer, {"messages": turns})
-    n_looped = n_closed = 0
-    for seed in range(40):
-        new = with_loop(unchanged(ids, labels), answer_start(labels), pieces, random.Random(seed))
-        copies = [at for at in range(len(new.ids)) if new.sources[at] in new.sources[:at]]
-        if copies:
-            n_looped += 1
-            n_closed += any(new.labels[at] not in (-100, new.ids[copies[-1] + 1]) for at in copies)
-            assert may_close or tokenizer.decode(new.ids[copies[-1]]).count('"')
-    assert n_looped > 10
-    assert bool(n_closed) == may_close
+    looped = [with_loop(unchanged(ids, labels), answer_start(labels), pieces, random.Random(i)) for i in range(20)]
+    assert any(each.ids != ids for each in looped) == loops
 
 
 def test_a_thought_and_its_reply_both_loop_and_a_text_that_was_cut_short_does_not():

@@ -6,8 +6,7 @@ read several times. The first copy is not learnt. After each the label is how th
 the later ones it is the token that closes the answer. Some of these places are learnt.
 
 An answer that is mostly syntax and short values, as a tool call is, repeats itself and its prompt by design. Taught to
-close in the middle of any repeat, a model copies such values worse. So there only whole keys and values loop, and the
-only way out is to go on.
+leave any repeat, a model copies its keys and values worse, so such an answer gets no loop.
 """
 
 from __future__ import annotations
@@ -31,6 +30,8 @@ _PIECES_A_LABEL = 3
 _MIN_LOOP_TOKENS = 8
 # A third or more of a call's pieces hold such a mark, and about a tenth of those of a grade with its reasoning.
 _SYNTAX, _MIN_SYNTAX_SHARE = re.compile(rb'["{}\[\]<>]'), 0.2
+# So many pieces with no such mark are a sentence, which may run away. A date or a name takes about ten.
+_SENTENCE_PIECES = 16
 
 
 def with_loop(example: Resplit, answer_start: int, pieces: Pieces, chance: random.Random) -> Resplit:
@@ -40,6 +41,10 @@ def with_loop(example: Resplit, answer_start: int, pieces: Pieces, chance: rando
     if not closed:
         return example
     (part,) = chance.choices(closed, list(map(len, closed)))
+    spelt = {at: pieces.of_macros.get(ids[at], (ids[at],)) for at in part}
+    texts = [pieces.bytes_of(piece) for each in spelt.values() for piece in each]
+    if _is_syntax_and_values(texts):
+        return example
     n_copied = min(MAX_COPIED_TOKENS, _MAX_GROWTH * len(part))
 
     # There is room for two copies or more. No stretch holds the part's first token, which opens it.
@@ -49,18 +54,8 @@ def with_loop(example: Resplit, answer_start: int, pieces: Pieces, chance: rando
         for first in range(max(part.start + 1, end - n_copied // 2), end)
     ]
     # A real loop comes back to a word, and goes on from it as it did the first time.
-    spelt = {at: pieces.of_macros.get(ids[at], (ids[at],)) for at in part}
     natural = [(first, end) for first, end in stretches if spelt[first - 1][-1] == spelt[end - 1][-1]]
-    marks = {at: [bool(_SYNTAX.search(pieces.bytes_of(i))) for i in spelt[at]] for at in part}
-    n_pieces = sum(map(len, spelt.values()))
-    is_syntax = sum(map(sum, marks.values())) >= _MIN_SYNTAX_SHARE * n_pieces
-    if is_syntax:
-        stretches = [(first, end) for first, end in natural if marks[end - 1][-1]]
-    elif natural and chance.random() < 0.5:
-        stretches = natural
-    if not stretches:
-        return example
-    first, end = chance.choice(stretches)
+    first, end = chance.choice(natural if natural and chance.random() < 0.5 else stretches)
     # Where the answer itself goes on with the stretch, there is no way out to learn.
     if labels[end] in (labels[first], -100):
         return example
@@ -68,9 +63,9 @@ def with_loop(example: Resplit, answer_start: int, pieces: Pieces, chance: rando
     length = end - first
     n_copies = n_copied // length
     n_unlearnt = max(length, _MIN_LOOP_TOKENS)
-    ways_out = {} if is_syntax else dict.fromkeys(range(n_unlearnt, n_copies * length), labels[part[-1]])
+    ways_out = dict.fromkeys(range(n_unlearnt, n_copies * length), labels[part[-1]])
     ways_out |= dict.fromkeys(range(length, n_copies * length, length), labels[end])
-    n_labels = min(len(ways_out), n_pieces // _PIECES_A_LABEL)
+    n_labels = min(len(ways_out), len(texts) // _PIECES_A_LABEL)
     learnt = dict(chance.sample(list(ways_out.items()), n_labels))
     learnt[0] = labels[end]  # Nothing is repeated yet, and this is the answer's own label.
     looped = [learnt.get(at, -100) for at in range(n_copies * length)]
@@ -79,6 +74,12 @@ def with_loop(example: Resplit, answer_start: int, pieces: Pieces, chance: rando
         labels[:end] + looped + labels[end:],
         sources[:end] + sources[first:end] * n_copies + sources[end:],
     )
+
+
+def _is_syntax_and_values(texts: list[bytes]) -> bool:
+    is_mark = [bool(_SYNTAX.search(text)) for text in texts]
+    has_sentence = any(not marks and len(list(run)) >= _SENTENCE_PIECES for marks, run in groupby(is_mark))
+    return sum(is_mark) >= _MIN_SYNTAX_SHARE * len(texts) and not has_sentence
 
 
 def _closed_parts(example: Resplit, answer_start: int, pieces: Pieces) -> list[range]:
