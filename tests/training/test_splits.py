@@ -64,10 +64,11 @@ def test_a_loop_is_read_and_only_the_way_out_of_it_is_learnt(seed):
     [
         ('{"from": "the old town", "to": "the new town", "on": "2019-03-05", "seats": "2"}', False),
         ('{"why": "' + "the printer is on the list of all that is broken, and so it goes to them. " * 4 + '"}', True),
+        ('{"stops": [{"town": "old"}, {"town": "new"}], "on": "2019-03-05", "seats": "2"}', True),
     ],
-    ids=["syntax", "prose"],
+    ids=["flat", "a sentence", "a list"],
 )
-def test_an_answer_of_syntax_and_short_values_gets_no_loop(answer, loops):
+def test_a_record_loops_only_if_it_has_a_sentence_or_a_list(answer, loops):
     tokenizer, pieces = adapted("qwen")
     turns = [{"role": "user", "content": "Go."}, {"role": "assistant", "content": answer}]
     ids, labels = encoded(tokenizer, {"messages": turns})

@@ -5,8 +5,8 @@ it worse: a sentence is a few likely tokens, so greedy decoding comes round soon
 read several times. The first copy is not learnt. After each the label is how the answer really goes on, and within
 the later ones it is the token that closes the answer. Some of these places are learnt.
 
-An answer that is mostly syntax and short values, as a tool call is, repeats itself and its prompt by design. Taught to
-leave any repeat, a model copies its keys and values worse, so such an answer gets no loop.
+A record of keys and short values, as most tool calls are, repeats itself and its prompt by design. Taught to leave any
+repeat, a model copies those worse. So a record gets no loop, unless it holds a sentence or a list, which may run away.
 """
 
 from __future__ import annotations
@@ -43,7 +43,7 @@ def with_loop(example: Resplit, answer_start: int, pieces: Pieces, chance: rando
     (part,) = chance.choices(closed, list(map(len, closed)))
     spelt = {at: pieces.of_macros.get(ids[at], (ids[at],)) for at in part}
     texts = [pieces.bytes_of(piece) for each in spelt.values() for piece in each]
-    if _is_syntax_and_values(texts):
+    if _is_flat_record(texts):
         return example
     n_copied = min(MAX_COPIED_TOKENS, _MAX_GROWTH * len(part))
 
@@ -76,10 +76,11 @@ def with_loop(example: Resplit, answer_start: int, pieces: Pieces, chance: rando
     )
 
 
-def _is_syntax_and_values(texts: list[bytes]) -> bool:
+def _is_flat_record(texts: list[bytes]) -> bool:
     is_mark = [bool(_SYNTAX.search(text)) for text in texts]
     has_sentence = any(not marks and len(list(run)) >= _SENTENCE_PIECES for marks, run in groupby(is_mark))
-    return sum(is_mark) >= _MIN_SYNTAX_SHARE * len(texts) and not has_sentence
+    has_list = any(b"[" in text for text in texts)
+    return sum(is_mark) >= _MIN_SYNTAX_SHARE * len(texts) and not (has_sentence or has_list)
 
 
 def _closed_parts(example: Resplit, answer_start: int, pieces: Pieces) -> list[range]:
