@@ -2,7 +2,7 @@
 
     python benchmarks/build_time.py CORPORA TOKENIZER EARLIER
 
-EARLIER is that release's `src` folder, as `git archive 58beda0 src | tar x` writes it.
+EARLIER is that release's `src` folder, as `git archive 58beda0 src | tar x` writes it. That one needs `chardet`.
 """
 
 import sys
