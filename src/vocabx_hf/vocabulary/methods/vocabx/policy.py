@@ -66,7 +66,7 @@ def _varying_prompts(repeats: Repeats) -> Veto:
     is_stray = n_read <= _MAX_STRAY_SHARE * repeats.n_uses
     is_boilerplate = (n_examples >= _BOILERPLATE_SHARE * n_all) & (repeats.n_uses <= _BOILERPLATE_USES * n_examples)
     is_structure = (n_structure >= _MIN_STRUCTURE_SHARE * n_read) | (n_structure >= _MIN_STRUCTURE_EXAMPLES * n_all)
-    # A record's keys tell the model what it reads. With `"required": ["` fused, it left out a new tool's arguments.
+    # A record's keys tell the model what it reads. With `"required": ["` fused, its loss on new tools was higher.
     in_records = repeats.n_uses_touching(repeats.marked(RECORD)) > _MAX_STRAY_SHARE * repeats.n_uses
     is_boilerplate &= ~in_records
     if in_records.any():  # What answers have only within one longer phrase would be a token for the records alone.
