@@ -5,12 +5,13 @@
 The arguments are those of accuracy.py.
 """
 
+import sys
 from dataclasses import asdict
 from unittest import mock
 
 from common import print_table
-from runs import Run, comparison, finish_chosen, saving
-from runtimes import RUNS
+from runs import Run, chosen, comparison, finish_chosen, saving
+from runtimes import OWN_IDS, RUNS, finish
 
 
 class WithoutOtherSplits(Run):
@@ -37,7 +38,7 @@ PAIRS = [(WithoutOtherSplits(**asdict(run)), run) for run in RUNS]
 
 def rows():
     for without, run in PAIRS:
-        pair = without.result("test"), run.result("test")
+        pair = without.result("test"), run.result("test", [OWN_IDS])
         for measure, *scores, _, _, _ in comparison([pair]) if all(pair) else ():
             savings = " and ".join(f"{saving(each):.1%}" for each in pair)
             seconds = " and ".join(f"{each['training_seconds']:,}" for each in pair)
@@ -45,6 +46,8 @@ def rows():
 
 
 if __name__ == "__main__":
-    finish_chosen([(run, "test") for pair in PAIRS for run in pair])
+    finish_chosen([(without, "test") for without, _ in PAIRS])
+    for run in filter(chosen, RUNS):
+        finish(run, OWN_IDS, *sys.argv[1:3])
     header = ["Task", "Measure", "Without", "With", "Difference, 95% interval", "Fewer tokens", "Seconds to train"]
     print_table(header, rows())

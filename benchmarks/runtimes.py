@@ -117,7 +117,10 @@ def in_ollama(run, folder, examples):
             return through(server, examples)
 
 
+# The baseline is stored apart from accuracy.py's result, so that running that again cannot pair two different models.
+OWN_IDS = "own_ids"
 WAYS = {
+    OWN_IDS: ("The model's own ids", in_transformers),
     "stripped": ("Prompts without macros", partial(in_transformers, strips=True)),
     "brace": ("A prefill of `{`", partial(in_transformers, prefill=lambda *_: "{")),
     "quote": ('A prefill of `{"`', partial(in_transformers, prefill=lambda *_: '{"')),
@@ -137,13 +140,14 @@ def finish(run, way, corpora, models):
     answers = WAYS[way][1](run, folder, examples)
     folder.with_name(f"{folder.name}-{way}.answers.json").write_text(json.dumps(answers, indent=1))
     result = summary(run.task, examples, answers, run.base_tokenizer(), [])
+    result |= json.loads((folder / "seconds.json").read_text())
     run.path("test", [way]).write_text(json.dumps({**result, "key": key}, indent=1) + "\n")
 
 
 def rows():
     for run in RUNS:
-        for way, (name, _) in WAYS.items():
-            pair = run.result("test"), run.result("test", [way])
+        for way, (name, _) in list(WAYS.items())[1:]:
+            pair = run.result("test", [OWN_IDS]), run.result("test", [way])
             for measure, own, served, difference, _, _, unstopped in comparison([pair]) if all(pair) else ():
                 tokens = " and ".join(f"{each['tokens'] / each['stopped']:.1f}" for each in pair)
                 yield f"`{run.task}`", name, measure, own, served, difference, tokens, unstopped
@@ -151,7 +155,6 @@ def rows():
 
 if __name__ == "__main__":
     for run in filter(chosen, RUNS):
-        run.finish(*sys.argv[1:3], "test")
         for way in WAYS:
             finish(run, way, *sys.argv[1:3])
     header = ["Task", "Served as", "Measure", "Own ids", "So served", "Difference, 95% interval", "Tokens"]
