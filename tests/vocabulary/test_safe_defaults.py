@@ -133,6 +133,14 @@ def test_the_saving_has_an_interval_that_holds_the_saving_on_much_more_data():
     assert f"{low:.1%} to {high:.1%}" in str(small.report)
 
 
+def test_answers_that_all_save_alike_show_no_interval():
+    trainer = VocabXTokenizerTrainer(toys.tokenizer())
+    chats = [toys.chat(f"Is file {i} there?", "The file is not in the list of options.") for i in range(72)]
+    trainer.train_from_iterator(chats[:60], eval_data=chats[60:])
+    assert saving(trainer.report.tokens["fields"]["assistant"]) > 0.5
+    assert "interval" not in str(trainer.report)
+
+
 def test_analyze_leads_with_the_saving_what_is_left_and_one_step(vocabx, base_folder, tmp_path):
     generator, words = random.Random(0), sorted(set(re.findall(r" [a-z]{4,}", " ".join(toys.prose()))))
     for largest, step, write in (

@@ -66,8 +66,9 @@ class Report:
 
     @property
     def interval(self) -> str:
-        """A clause on how far the saving in generated tokens may be off."""
-        if not (bounds := self.tokens.get("saving_interval")) or not any(bounds):
+        """A clause on how far the saving in generated tokens may be off. Answers that all save alike give none."""
+        bounds = self.tokens.get("saving_interval")
+        if not bounds or bounds[0] == bounds[1]:
             return ""
         what = "answer tokens" if "assistant" in self.tokens["fields"] else "tokens"
         return "; 95% interval of the {} saved: {:.1%} to {:.1%}".format(what, *bounds)
