@@ -41,8 +41,10 @@ from vocabx_hf.training.labels import Labeller
 
 # A pass without gradients costs a third of one with, so a fifth of the examples adds about 7% to an epoch.
 _SHARE_OF_EXAMPLES, _MIN_EXAMPLES, MAX_EXAMPLES = 0.2, 64, 2_000
-# These bound the memory, whatever the data: 64 tokens at each of 12,000 places, and the logits of one batch.
-_N_LIKELIEST, _MAX_POSITIONS, _MAX_POSITIONS_EACH, _MAX_TOKENS = 64, 12_000, 256, 2_048
+# These bound the memory, whatever the data: 64 tokens at each of 40,000 places, and the logits of one batch.
+# More data brings more macros, and each must be seen to be fitted. With 1,450 macros, a third as many places cost
+# 3 points of copied values and 5 of the saving.
+_N_LIKELIEST, _MAX_POSITIONS, _MAX_POSITIONS_EACH, _MAX_TOKENS = 64, 40_000, 256, 2_048
 # A walk goes on to the next piece if that holds this share of the probability that stops here. It is below 1 since a
 # shorter token is also how a longer phrase begins that has no macro. At this value one-line replies come out about as
 # long as a plain fine-tune's. At 0.25 they are shorter, and at 0.1 they are padded with stock phrases.
