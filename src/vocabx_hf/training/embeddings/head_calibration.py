@@ -43,7 +43,7 @@ from vocabx_hf.training.labels import Labeller
 _SHARE_OF_EXAMPLES, _MIN_EXAMPLES, MAX_EXAMPLES = 0.2, 64, 2_000
 # These bound the memory, whatever the data: 64 tokens at each of 40,000 places, and the logits of one batch.
 # More data brings more macros, and each must be seen to be fitted. With 1,450 macros, a third as many places cost
-# 3 points of copied values and 5 of the saving.
+# 4 points of the saving, and over half a point of chrF.
 _N_LIKELIEST, _MAX_POSITIONS, _MAX_POSITIONS_EACH, _MAX_TOKENS = 64, 40_000, 256, 2_048
 # A walk goes on to the next piece if that holds this share of the probability that stops here. It is below 1 since a
 # shorter token is also how a longer phrase begins that has no macro. At this value one-line replies come out about as
