@@ -146,7 +146,9 @@ def finish(run, way, corpora, models):
 
 def rows():
     for run in RUNS:
-        for way, (name, _) in list(WAYS.items())[1:]:
+        for way, (name, _) in WAYS.items():
+            if way == OWN_IDS:
+                continue
             pair = run.result("test", [OWN_IDS]), run.result("test", [way])
             for measure, own, served, difference, _, _, unstopped in comparison([pair]) if all(pair) else ():
                 tokens = " and ".join(f"{each['tokens'] / each['stopped']:.1f}" for each in pair)
