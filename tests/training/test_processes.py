@@ -7,17 +7,21 @@ import signal
 import socket
 import subprocess
 import sys
+import weakref
 from pathlib import Path
 
 import checkpointed_run
 import pytest
+import torch.distributed as dist
 
 from vocabx_hf import VocabXError
 from vocabx_hf.publish.verify import assert_valid
 from vocabx_hf.report import saving
 from vocabx_hf.tokenizer.loading import stored_report
+from vocabx_hf.training.distributed import processes
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
+LOOPBACK = "lo" if sys.platform == "linux" else "lo0"
 
 
 def launch(script, *arguments):
@@ -26,7 +30,7 @@ def launch(script, *arguments):
     # `--cpu` would start one process. This starts two, and they find that there is no GPU.
     command = [sys.executable, "-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes", "2"]
     command += ["--main_process_ip", "127.0.0.1", "--main_process_port", str(port), script, *arguments]
-    loopback = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0", "CUDA_VISIBLE_DEVICES": ""}
+    loopback = {"GLOO_SOCKET_IFNAME": LOOPBACK, "CUDA_VISIBLE_DEVICES": ""}
     subprocess.run(command, env=os.environ | loopback, check=True, timeout=300)
 
 
@@ -60,6 +64,20 @@ def test_one_rank_builds_the_vocabulary_and_all_end_with_equal_weights(tmp_path)
         assert first["weights"] == second["weights"]
         assert (n_first, n_second) == (1, 0)
         assert_valid(folder)
+
+
+@pytest.mark.parametrize("end", [dist.destroy_process_group, processes._end_patient_group])
+def test_the_group_for_waiting_ends_before_python_does(end, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", LOOPBACK)
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        group = weakref.ref(processes._patient_group())
+        assert processes._patient_group() is group()
+        end()
+        assert group() is None
+    finally:
+        if dist.is_initialized():
+            dist.destroy_process_group()
 
 
 @pytest.mark.parametrize("name", ["full_finetune.py", "lora.py", "multi_process.py"])

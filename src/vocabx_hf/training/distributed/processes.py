@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import functools
+import atexit
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, TypeVar
+from weakref import WeakValueDictionary
 
 import torch.distributed as dist
 
@@ -13,6 +14,9 @@ from vocabx_hf.errors import VocabXError, first_line
 from vocabx_hf.progress import warn
 
 T = TypeVar("T")
+
+# Weak, so that `destroy_process_group` ends the group's threads. One that runs on as Python exits aborts the process.
+_groups: WeakValueDictionary[str, Any] = WeakValueDictionary()
 
 
 def run_and_gather(work: Callable[[], T], takes_part: bool = True) -> list[T]:
@@ -22,7 +26,7 @@ def run_and_gather(work: Callable[[], T], takes_part: bool = True) -> list[T]:
     """
     if not (dist.is_initialized() and dist.get_world_size() > 1):
         return [work()] if takes_part else []
-    group = _patient_group(dist.group.WORLD)
+    group = _patient_group()
     outcomes: list[Any] = [None] * dist.get_world_size()
     try:
         results = [work()] if takes_part else []
@@ -57,6 +61,15 @@ def on_all(holds: bool) -> bool:
     return not run_and_gather(lambda: None, not holds)
 
 
-@functools.cache
-def _patient_group(world: Any) -> Any:
-    return dist.new_group(backend="gloo", timeout=timedelta(days=7))
+def _patient_group() -> Any:
+    group = _groups.get("patient")
+    if group is None:
+        group = _groups["patient"] = dist.new_group(backend="gloo", timeout=timedelta(days=7))
+    return group
+
+
+@atexit.register
+def _end_patient_group() -> None:
+    """Most scripts never destroy their groups."""
+    if _groups and dist.is_initialized():
+        dist.destroy_process_group(_patient_group())
