@@ -175,6 +175,13 @@ class Run:
         tokenizer.chat_template = own or tasks.CHAT_TEMPLATE
         return tokenizer
 
+    @property
+    def dtype(self):
+        """What it computes in. Pythia's attention scores are too large for bfloat16."""
+        from vocabx_hf.model.hardware import has_fast_bfloat16
+
+        return "bfloat16" if self.model != "pythia" and has_fast_bfloat16() else "float32"
+
     def train(self, examples, folder):
         import torch
         from datasets import Dataset
@@ -183,7 +190,8 @@ class Run:
         from trl import SFTConfig, SFTTrainer
         from unpadded import UnpaddedTrainer
 
-        start, gpu, loading, callbacks = time.process_time(), torch.cuda.is_available(), {"dtype": "float32"}, []
+        start, gpu, callbacks = time.process_time(), torch.cuda.is_available(), []
+        loading = {"dtype": self.dtype if self.adapter else "float32"}  # Weights that train stay in float32.
         if self.adapter == "qlora":
             loading["quantization_config"] = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
         if not self.control:
@@ -197,7 +205,7 @@ class Run:
             per_device_train_batch_size=8,
             max_length=None,
             seed=self.seed,
-            bf16=False,
+            bf16=self.dtype == "bfloat16",
             use_cpu=not gpu,
             gradient_checkpointing=False,
             save_steps=100,
@@ -230,10 +238,10 @@ class Run:
         from transformers import AutoModelForCausalLM, AutoTokenizer
 
         device = "cuda" if torch.cuda.is_available() else "cpu"
-        model = AutoModelForCausalLM.from_pretrained(folder, dtype="float32").to(device)
+        model = AutoModelForCausalLM.from_pretrained(folder, dtype=self.dtype).to(device)
         tokenizer = AutoTokenizer.from_pretrained(folder)
         prompts = [tokenizer.encode(prompt_text(tokenizer, each), add_special_tokens=False) for each in examples]
         answers = decoding.answers(model, tokenizer, prompts, max_characters(examples), *sampling)
         name = "-".join(map(str, [folder.name, len(examples), *sampling]))
         folder.with_name(f"{name}.answers.json").write_text(json.dumps(answers, indent=1))
-        return summary(self.task, examples, answers, self.base_tokenizer(), training) | {"device": device}
+        return summary(self.task, examples, answers, self.base_tokenizer(), training) | {"device": device, "dtype": self.dtype}
