@@ -14,6 +14,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from vocabx_hf import VocabXCallback, VocabXError, calibrate_head
 from vocabx_hf.corpus.examples.shapes import parse_example
 from vocabx_hf.publish.verify import assert_valid
+from vocabx_hf.training.embeddings import head_calibration
 from vocabx_hf.training.labels import Labeller
 
 # " the" starts 60% of the answers, and is in three macros. " a" starts 40%, and is in one.
@@ -71,6 +72,17 @@ def test_calibrating_mends_the_choice_changes_only_macros_rows_and_twice_is_once
     assert {tokenizer.decode([i]) for i in changed} <= set(ANSWERS)
     calibrate_head(calibrated, tokenizer, rows())
     torch.testing.assert_close(calibrated.state_dict(), once, rtol=0, atol=0)
+
+
+def test_a_tied_head_holds_its_biases_in_a_shorter_direction(uncalibrated, monkeypatch):
+    _, model, tokenizer = uncalibrated
+    changes = []
+    monkeypatch.setattr(head_calibration, "add_to_head", lambda _, ids, rows: changes.append(rows.norm()))
+    for is_tied in (False, True):
+        monkeypatch.setattr(head_calibration, "head_is_tied", lambda _, answer=is_tied: answer)
+        calibrate_head(copy.deepcopy(model), tokenizer, rows())
+    untied, tied = changes
+    assert 0 < tied < 0.9 * untied
 
 
 def test_the_command_calibrates_a_folder_in_place_and_leaves_it_sound(uncalibrated, vocabx, tmp_path):

@@ -36,7 +36,7 @@ from vocabx_hf.tokenizer.loading import tokenizer_of
 from vocabx_hf.tokenizer.manifest import is_adapted
 from vocabx_hf.tokenizer.pieces import Pieces
 from vocabx_hf.training.checks import check_same_vocabulary
-from vocabx_hf.training.embeddings.head_rows import add_to_head
+from vocabx_hf.training.embeddings.head_rows import add_to_head, head_is_tied
 from vocabx_hf.training.labels import Labeller
 
 # A pass without gradients costs a third of one with, so a fifth of the examples adds about 7% to an epoch.
@@ -60,8 +60,9 @@ _NEARLY_GREEDY = 0.3
 _MAX_ITERATIONS, _SETTLED = 100, 1e-3
 # A fit that would move the average use by less, in logits, has found the head calibrated already.
 _NO_CHANGE = 0.05
-# Keeps the direction short, since in a tied model it changes the input embeddings too.
-_RIDGE = 1e-3
+# A ridge shortens the direction. A tied row may change only so far, and the small ridge would cut off SmolLM2's
+# largest biases. The large one halves the direction's length there, and a bias is then off by 4% in place of 3%.
+_RIDGE, _TIED_RIDGE = 1e-3, 0.1
 _STAMP_KEY = "calibrated"
 
 
@@ -142,6 +143,7 @@ def _stamp(model: Model, examples: Sequence[Example]) -> str | None:
 def _sample(model: Model, processor: Processor, examples: Sequence[Example]) -> _Sample | None:
     context = getattr(unwrapped(model).config.get_text_config(), "max_position_embeddings", None)
     labeller = Labeller(processor, min(context or _MAX_TOKENS, _MAX_TOKENS))
+    is_tied = head_is_tied(model)
     ids, probabilities, labels = [], [], []
     gram = total = torch.zeros((), dtype=torch.float64)
     slope = torch.zeros(2, dtype=torch.float64)
@@ -166,7 +168,7 @@ def _sample(model: Model, processor: Processor, examples: Sequence[Example]) -> 
         return None
 
     # Least squares for `hidden @ direction = 1`. Some models scale the head's scores into logits, by `slope`.
-    ridge = _RIDGE * gram.diagonal().median() * torch.eye(len(gram))
+    ridge = (_TIED_RIDGE if is_tied else _RIDGE) * gram.diagonal().median() * torch.eye(len(gram))
     direction = torch.linalg.solve(gram + ridge, total) * slope[1] / slope[0]
     return _Sample(torch.cat(ids), torch.cat(probabilities).double(), torch.cat(labels), direction.float())
 

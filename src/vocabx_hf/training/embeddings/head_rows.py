@@ -22,6 +22,11 @@ def head_trains(model: Model) -> bool:
     return any(weights.requires_grad for weights in unwrapped(model).get_output_embeddings().parameters())
 
 
+def head_is_tied(model: Model) -> bool:
+    root = unwrapped(model)
+    return original(root.get_output_embeddings()).weight is original(root.get_input_embeddings()).weight
+
+
 @torch.no_grad()
 def add_to_head(model: Model, ids: torch.Tensor, changes: torch.Tensor) -> None:
     """`changes` has a row for each id. If the model is sharded, every process must call this, with the same."""
@@ -31,8 +36,7 @@ def add_to_head(model: Model, ids: torch.Tensor, changes: torch.Tensor) -> None:
             module.reshard()
 
     head = root.get_output_embeddings()
-    is_tied = original(head).weight is original(root.get_input_embeddings()).weight
-    add = partial(_add, ids=ids, changes=changes, is_tied=is_tied)
+    add = partial(_add, ids=ids, changes=changes, is_tied=head_is_tied(model))
     if isinstance(head, ModulesToSaveWrapper):
         head = head.modules_to_save[head.active_adapters[0]]
     if isinstance(head, TrainableTokensWrapper):
