@@ -28,6 +28,7 @@ class WithoutOtherSplits(Run):
         with (
             mock.patch.object(batches, "STRIPPED_BATCHES", 0),
             mock.patch.object(sequences, "CUT_EXAMPLES", 0),
+            mock.patch.object(sequences, "SHORTENED_MACROS", 0),
             mock.patch.object(selection, "opening_tails", return_value=[]),
         ):
             super().train(examples, folder)

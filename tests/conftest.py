@@ -82,6 +82,7 @@ def own_splits(monkeypatch):
     monkeypatch.setattr("vocabx_hf.training.splits.batches.STRIPPED_BATCHES", 0)
     monkeypatch.setattr("vocabx_hf.training.splits.batches.LOOPED_EXAMPLES", 0)
     monkeypatch.setattr("vocabx_hf.training.splits.sequences.CUT_EXAMPLES", 0)
+    monkeypatch.setattr("vocabx_hf.training.splits.sequences.SHORTENED_MACROS", 0)
 
 
 @pytest.fixture

@@ -76,7 +76,7 @@ if __name__ == "__main__":
     base, folder, kind, *cases = sys.argv[1:]
     plots.draw = lambda *_: "<svg/>"
     # Other splits are drawn by batch, and the batches differ.
-    batches.STRIPPED_BATCHES = batches.LOOPED_EXAMPLES = sequences.CUT_EXAMPLES = 0
+    batches.STRIPPED_BATCHES = batches.LOOPED_EXAMPLES = sequences.CUT_EXAMPLES = sequences.SHORTENED_MACROS = 0
     if not GPU:
         on_cpus(kind)
     for case in cases:

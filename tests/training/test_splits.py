@@ -1,6 +1,7 @@
 """Training on other splits changes what the model reads, and never the text or what it learns to write."""
 
 import functools
+import json
 import random
 from unittest import mock
 
@@ -104,6 +105,44 @@ def test_the_text_stays_and_each_label_is_how_the_text_goes_on(style, seed, stri
     for at, label in enumerate(new.labels):
         assert label < 0 or tokenizer.decode(new.ids[at:]).startswith(tokenizer.decode([label]))
     assert set(labels) <= set(new.labels)
+
+
+@pytest.mark.parametrize("style", toys.STYLES)
+def test_the_model_learns_to_go_on_from_a_token_that_stopped_short_of_a_macro(style, monkeypatch):
+    monkeypatch.setattr("vocabx_hf.training.splits.sequences.CUT_EXAMPLES", 0)
+    monkeypatch.setattr("vocabx_hf.training.splits.sequences.is_record", lambda _: False)
+    _, pieces = adapted(style)
+    macro = min(pieces.of_macros, key=lambda i: (len(pieces.of_macros[i]), i))
+    ids = [macro] * 400
+    new = Resplitter(pieces).resplit(unchanged(ids, ids), 100, False, random.Random(0))
+    assert new.ids[:100] == ids[:100]
+    assert b"".join(map(pieces.bytes_of, new.ids)) == pieces.bytes_of(macro) * 400
+    assert 120 < new.ids[100:].count(macro) < 180
+    for at, label in enumerate(new.labels):
+        assert label == (new.ids[at] if at and new.sources[at] == new.sources[at - 1] else macro)
+
+
+@pytest.mark.parametrize(("note", "is_prose"), [("file", False), ("the file is a list of values, and " * 3, True)])
+def test_only_an_answer_with_prose_has_its_macros_shortened(note, is_prose, monkeypatch):
+    monkeypatch.setattr("vocabx_hf.training.splits.sequences.CUT_EXAMPLES", 0)
+    monkeypatch.setattr("vocabx_hf.training.splits.sequences._MAX_REST_TOKENS", 100)  # These macros are long.
+    tokenizer, pieces = adapted("qwen")
+    answer = json.dumps({"queue": "BillingDispute", "priority": 40, "customer": "Al", "note": note})
+    ids, labels = encoded(tokenizer, toys.chat("Good morning", answer))
+    resplitter, example = Resplitter(pieces), unchanged(ids, labels)
+    splits = [resplitter.resplit(example, answer_start(labels), False, random.Random(seed)) for seed in range(20)]
+    assert any(split.ids != ids for split in splits) == is_prose
+
+
+def test_a_long_fixed_text_is_not_spelt_out(monkeypatch):
+    monkeypatch.setattr("vocabx_hf.training.splits.sequences.CUT_EXAMPLES", 0)
+    monkeypatch.setattr("vocabx_hf.training.splits.sequences.is_record", lambda _: False)
+    _, pieces = adapted("qwen")
+    resplitter = Resplitter(pieces)
+    assert max(map(len, pieces.of_macros.values())) > 8
+    for macro in pieces.of_macros:
+        new = resplitter.resplit(unchanged([macro] * 20, [macro] * 20), 0, False, random.Random(0))
+        assert max(map(new.sources.count, range(20))) <= 4
 
 
 @pytest.mark.parametrize("style", toys.STYLES)

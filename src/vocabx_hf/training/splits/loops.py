@@ -12,10 +12,10 @@ repeat, a model copies those worse. So a record gets no loop, unless it holds a 
 from __future__ import annotations
 
 import random
-import re
 from itertools import groupby
 
 from vocabx_hf.tokenizer.pieces import Pieces
+from vocabx_hf.training.splits.records import is_record
 from vocabx_hf.training.splits.sequences import Resplit
 
 LOOPED_EXAMPLES = 0.1
@@ -28,10 +28,6 @@ _MAX_GROWTH = 2
 _PIECES_A_LABEL = 3
 # Fewer repeated tokens may be meant, as in a name or a list of zeros.
 _MIN_LOOP_TOKENS = 8
-# A third or more of a call's pieces hold such a mark, and about a tenth of those of a grade with its reasoning.
-_SYNTAX, _MIN_SYNTAX_SHARE = re.compile(rb'["{}\[\]<>]'), 0.2
-# So many pieces with no such mark are a sentence, which may run away. A date or a name takes about ten.
-_SENTENCE_PIECES = 16
 
 
 def with_loop(example: Resplit, answer_start: int, pieces: Pieces, chance: random.Random) -> Resplit:
@@ -43,7 +39,7 @@ def with_loop(example: Resplit, answer_start: int, pieces: Pieces, chance: rando
     (part,) = chance.choices(closed, list(map(len, closed)))
     spelt = {at: pieces.of_macros.get(ids[at], (ids[at],)) for at in part}
     texts = [pieces.bytes_of(piece) for each in spelt.values() for piece in each]
-    if _is_flat_record(texts):
+    if is_record(texts) and not any(b"[" in text for text in texts):
         return example
     n_copied = min(MAX_COPIED_TOKENS, _MAX_GROWTH * len(part))
 
@@ -74,13 +70,6 @@ def with_loop(example: Resplit, answer_start: int, pieces: Pieces, chance: rando
         labels[:end] + looped + labels[end:],
         sources[:end] + sources[first:end] * n_copies + sources[end:],
     )
-
-
-def _is_flat_record(texts: list[bytes]) -> bool:
-    is_mark = [bool(_SYNTAX.search(text)) for text in texts]
-    has_sentence = any(not marks and len(list(run)) >= _SENTENCE_PIECES for marks, run in groupby(is_mark))
-    has_list = any(b"[" in text for text in texts)
-    return sum(is_mark) >= _MIN_SYNTAX_SHARE * len(texts) and not (has_sentence or has_list)
 
 
 def _closed_parts(example: Resplit, answer_start: int, pieces: Pieces) -> list[range]:

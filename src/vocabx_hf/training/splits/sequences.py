@@ -2,6 +2,9 @@
 
 Only what the model reads changes. The label at each place is the longest token that starts there, so the model
 learns to go back to its own tokens.
+
+The model's own writing needs this too. If `. The` is a token, its tokenizer never puts ` The` after `.`, so a model
+that writes `.` has all but ended its answer. Shown `.` and ` The` too, it can go on from a token that was too short.
 """
 
 from __future__ import annotations
@@ -13,9 +16,15 @@ from itertools import accumulate, groupby
 from typing import NamedTuple
 
 from vocabx_hf.tokenizer.pieces import Pieces, prefill_ends
+from vocabx_hf.training.splits.records import is_record
 
 # Of the examples, those whose answers have some macros cut. In those, the first macro is where a prefill ends.
 CUT_EXAMPLES, CUT_FIRST_MACRO, CUT_OTHER_MACROS = 0.25, 0.6, 0.1
+# Of the other macros, those that are read as a shorter token and the rest. At a half, both ways are learnt alike.
+# A record's macros are left whole: shortened, they cost Pythia-70m about four points of exact match on JSON.
+SHORTENED_MACROS = 0.5
+# A longer rest is fixed text, which a model does not stop short of, and which is costly to spell out.
+_MAX_REST_TOKENS = 3
 
 
 class Resplit(NamedTuple):
@@ -28,6 +37,7 @@ class Resplit(NamedTuple):
 class Resplitter:
     def __init__(self, pieces: Pieces) -> None:
         self._pieces = pieces
+        self._shortenings: dict[int, list[list[int]]] = {}
 
     def resplit(self, example: Resplit, start: int, strips: bool, chance: random.Random) -> Resplit:
         """The last answer is from `start`. With `strips`, all before is read as by a runtime without the macros."""
@@ -41,11 +51,14 @@ class Resplitter:
                     text = b"".join(self._pieces.bytes_of(ids[at]) for at in places)
                     parts.append((places[0], places[-1] + 1, self._pieces.stripped(text, whole_words)))
 
-        if chance.random() < CUT_EXAMPLES:
-            macros = [at for at in range(start, len(ids)) if ids[at] in self._pieces.of_macros]
-            for at in macros:
-                if chance.random() < (CUT_FIRST_MACRO if at == macros[0] else CUT_OTHER_MACROS):
-                    parts.append((at, at + 1, self._cut(ids[at], chance)))
+        cuts = chance.random() < CUT_EXAMPLES
+        macros = [at for at in range(start, len(ids)) if ids[at] in self._pieces.of_macros]
+        shortens = not is_record(self._piece_texts(ids[start:]))
+        for at in macros:
+            if cuts and chance.random() < (CUT_FIRST_MACRO if at == macros[0] else CUT_OTHER_MACROS):
+                parts.append((at, at + 1, self._cut(ids[at], chance)))
+            elif shortens and chance.random() < SHORTENED_MACROS:
+                parts.append((at, at + 1, self._shortened(ids[at], chance)))
         return self._joined(ids, labels, [(first, end, new) for first, end, new in parts if new])
 
     def last_answer_start(self, ids: Sequence[int], labels: Sequence[int], chance: random.Random) -> int:
@@ -57,6 +70,10 @@ class Resplitter:
         headers = [at + 1 for at in range(1, len(ids) - 3) if ids[at] in self._pieces.added]
         return max(headers, default=chance.randrange(len(ids)))
 
+    def _piece_texts(self, ids: Sequence[int]) -> list[bytes]:
+        spelt = (self._pieces.of_macros.get(i, (i,)) for i in ids if i not in self._pieces.added)
+        return [self._pieces.bytes_of(piece) for each in spelt for piece in each]
+
     def _cut(self, macro: int, chance: random.Random) -> list[int] | None:
         """Its start in pieces, and the rest as the model would then write it."""
         text = self._pieces.bytes_of(macro)
@@ -64,6 +81,19 @@ class Resplitter:
         read = self._pieces.stripped(text[:end]) if chance.random() < 0.5 else self._pieces.own(text[:end])
         written = self._pieces.own(text[end:])
         return None if read is None or written is None else read + written
+
+    def _shortened(self, macro: int, chance: random.Random) -> list[int] | None:
+        """A shorter token that the model might write in its place, and the rest."""
+        if macro not in self._shortenings:
+            texts = [self._pieces.bytes_of(piece) for piece in self._pieces.of_macros[macro]]
+            halves = ((b"".join(texts[:end]), b"".join(texts[end:])) for end in range(1, len(texts)))
+            encoded = ((self._pieces.own(first), self._pieces.own(rest)) for first, rest in halves)
+            self._shortenings[macro] = [
+                first + rest
+                for first, rest in encoded
+                if first and rest and len(first) == 1 and len(rest) <= _MAX_REST_TOKENS
+            ]
+        return chance.choice(self._shortenings[macro] or [None])
 
     def _joined(self, ids: Sequence[int], labels: Sequence[int], parts: list[tuple[int, int, list[int]]]) -> Resplit:
         """`parts` gives, in order, the new ids for the old ones from `first` to `end`."""
