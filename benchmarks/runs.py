@@ -244,4 +244,5 @@ class Run:
         answers = decoding.answers(model, tokenizer, prompts, max_characters(examples), *sampling)
         name = "-".join(map(str, [folder.name, len(examples), *sampling]))
         folder.with_name(f"{name}.answers.json").write_text(json.dumps(answers, indent=1))
-        return summary(self.task, examples, answers, self.base_tokenizer(), training) | {"device": device, "dtype": self.dtype}
+        result = summary(self.task, examples, answers, self.base_tokenizer(), training)
+        return result | {"device": device, "dtype": self.dtype}
