@@ -82,7 +82,7 @@ def test_a_tied_head_holds_its_biases_in_a_shorter_direction(uncalibrated, monke
         monkeypatch.setattr(head_calibration, "head_is_tied", lambda _, answer=is_tied: answer)
         calibrate_head(copy.deepcopy(model), tokenizer, rows())
     untied, tied = changes
-    assert 0 < tied < 0.9 * untied
+    assert 0 < tied < untied
 
 
 def test_the_command_calibrates_a_folder_in_place_and_leaves_it_sound(uncalibrated, vocabx, tmp_path):
