@@ -21,7 +21,7 @@ from vocabx_hf.training.splits.records import is_record
 # Of the examples, those whose answers have some macros cut. In those, the first macro is where a prefill ends.
 CUT_EXAMPLES, CUT_FIRST_MACRO, CUT_OTHER_MACROS = 0.25, 0.6, 0.1
 # Of the other macros, those that are read as a shorter token and the rest. At a half, both ways are learnt alike.
-# A record's macros are left whole: shortened, they cost Pythia-70m about four points of exact match on JSON.
+# A record's macros are left whole: shortened, Pythia-70m's exact match on JSON was a point lower, over two seeds.
 SHORTENED_MACROS = 0.5
 # A longer rest is fixed text, which a model does not stop short of, and which is costly to spell out.
 _MAX_REST_TOKENS = 3
