@@ -58,6 +58,11 @@ class Pieces:
             return bytes([int(token[3:5], 16)])
         return bytes_of_token(token, self._byte_level)
 
+    def piece_texts(self, ids: Sequence[int]) -> list[bytes]:
+        """The bytes of each piece that spells these tokens. Added tokens are left out."""
+        spelt = (self.of_macros.get(i, (i,)) for i in ids if i not in self.added)
+        return [self.bytes_of(piece) for each in spelt for piece in each]
+
     def own(self, text: bytes) -> list[int] | None:
         """The ids under the tokenizer's own patterns; None if the bytes are not whole characters."""
         return self._encode(self._own, text)

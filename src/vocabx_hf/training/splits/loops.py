@@ -38,7 +38,7 @@ def with_loop(example: Resplit, answer_start: int, pieces: Pieces, chance: rando
         return example
     (part,) = chance.choices(closed, list(map(len, closed)))
     spelt = {at: pieces.of_macros.get(ids[at], (ids[at],)) for at in part}
-    texts = [pieces.bytes_of(piece) for each in spelt.values() for piece in each]
+    texts = pieces.piece_texts(ids[part.start : part.stop])
     if is_record(texts) and not any(b"[" in text for text in texts):
         return example
     n_copied = min(MAX_COPIED_TOKENS, _MAX_GROWTH * len(part))

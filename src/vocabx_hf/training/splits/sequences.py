@@ -53,7 +53,7 @@ class Resplitter:
 
         cuts = chance.random() < CUT_EXAMPLES
         macros = [at for at in range(start, len(ids)) if ids[at] in self._pieces.of_macros]
-        shortens = not is_record(self._piece_texts(ids[start:]))
+        shortens = not is_record(self._pieces.piece_texts(ids[start:]))
         for at in macros:
             if cuts and chance.random() < (CUT_FIRST_MACRO if at == macros[0] else CUT_OTHER_MACROS):
                 parts.append((at, at + 1, self._cut(ids[at], chance)))
@@ -70,10 +70,6 @@ class Resplitter:
         headers = [at + 1 for at in range(1, len(ids) - 3) if ids[at] in self._pieces.added]
         return max(headers, default=chance.randrange(len(ids)))
 
-    def _piece_texts(self, ids: Sequence[int]) -> list[bytes]:
-        spelt = (self._pieces.of_macros.get(i, (i,)) for i in ids if i not in self._pieces.added)
-        return [self._pieces.bytes_of(piece) for each in spelt for piece in each]
-
     def _cut(self, macro: int, chance: random.Random) -> list[int] | None:
         """Its start in pieces, and the rest as the model would then write it."""
         text = self._pieces.bytes_of(macro)
@@ -85,7 +81,7 @@ class Resplitter:
     def _shortened(self, macro: int, chance: random.Random) -> list[int] | None:
         """A shorter token that the model might write in its place, and the rest."""
         if macro not in self._shortenings:
-            texts = [self._pieces.bytes_of(piece) for piece in self._pieces.of_macros[macro]]
+            texts = self._pieces.piece_texts([macro])
             halves = ((b"".join(texts[:end]), b"".join(texts[end:])) for end in range(1, len(texts)))
             encoded = ((self._pieces.own(first), self._pieces.own(rest)) for first, rest in halves)
             self._shortenings[macro] = [
