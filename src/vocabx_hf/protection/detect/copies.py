@@ -12,20 +12,19 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 
 from vocabx_hf.corpus.rendering.document import Document
+from vocabx_hf.protection.detect.records import JSON_KEY, Span, keys_of_records
 from vocabx_hf.tokenizer.patterns import UNSPACED
-
-Span = tuple[int, int]
 
 # Scripts without spaces are read in overlapping pairs of characters, since one alone says too little.
 _WORD = re.compile(rf"(\d+(?:[.,:/-]\d+)+|[^\W{UNSPACED[1:-1]}]+)|(?=({UNSPACED}{{2}})).")
-JSON_KEY = re.compile(r'"(\w+)" ?:')
 # With fewer uses, a sample says nothing about a word.
 _MIN_USES = 5
 # A word in lower case is the model's own if this share of its uses are unprompted. A name or a number needs half.
 _MIN_UNPROMPTED_SHARE = 0.05
-# A fused word must be recalled, where the base would copy it. In a run of 300 examples, fusing the arguments of many
-# tools cost 9 points of right calls. This number is a guess at how many examples teach a word, and was not tuned.
-_TAUGHT_EXAMPLES = 200
+# A fused word must be recalled, where the base would copy it. These are guesses at how many examples teach one.
+# A key of records that vary takes more, since the model must also learn when not to write it: with `city` fused from
+# 272 calls, SmolLM2 wrote it for tools that say `location`.
+_TAUGHT_EXAMPLES, _TAUGHT_EXAMPLES_OF_A_KEY = 200, 1_000
 # Copying is part of the task if there is a copied word for one example in five.
 _COMMON_SHARE = 0.2
 
@@ -47,11 +46,14 @@ class CopyFinder:
             in_both.update(asked & answered)
             as_key.update(set(JSON_KEY.findall(answer)))
 
-        n_taught = _TAUGHT_EXAMPLES * len(sample) / max(n_examples, len(sample), 1)
+        sampled_share, read_keys = len(sample) / max(n_examples, len(sample), 1), keys_of_records(sample)
+        n_taught = _TAUGHT_EXAMPLES * sampled_share
 
         def is_own(word: str) -> bool:
             n_uses, n_unprompted = in_answer[word], in_answer[word] - in_both[word]
             is_lower_case = word.isalpha() and word.islower()
+            if word in read_keys and as_key[word] > n_uses / 2:
+                return as_key[word] > min(len(sample) / 2, _TAUGHT_EXAMPLES_OF_A_KEY * sampled_share)
             if as_key[word] > min(len(sample) / 2, n_taught):
                 return True
             if is_lower_case and n_unprompted >= max(_MIN_UNPROMPTED_SHARE * n_uses, 2):

@@ -9,10 +9,9 @@ import regex
 
 from vocabx_hf.corpus.rendering.document import Document
 from vocabx_hf.prices import ROLES
-from vocabx_hf.protection.detect.copies import JSON_KEY
+from vocabx_hf.protection.detect.records import BOILERPLATE_SHARE, LINE, Span
 from vocabx_hf.protection.detect.scanning import AnswerScanner
 
-_LINE = regex.compile(r"[^\n]+\n*")
 # JSON's keys and constants, tags, the opening of a code fence, and a label with nothing after it.
 _MARKUP = regex.compile(
     r'"[^"\n]{1,64}+" ?:|\b(?:true|false|null)\b|</?[\w:=.-]{1,64}+>|```\w*+|^[^:]{1,48}+:\**+\s*+$'
@@ -21,9 +20,6 @@ _NAME = regex.compile(r"(?<![.!?] |\n|\p{L})\p{Lu}\p{Ll}++")
 _LETTER = regex.compile(r"\p{L}")
 # A line that occurs word for word in this share of the examples, and in this many, is part of the format.
 _FIXED_SHARE, _MIN_FIXED_EXAMPLES = 0.5, 4
-_BOILERPLATE_SHARE = 0.9
-
-Span = tuple[int, int]
 
 
 def free_spans(documents: Sequence[Document], kinds: Mapping[str, str], scanner: AnswerScanner) -> list[list[Span]]:
@@ -54,7 +50,7 @@ def _prose(document: Document, kinds: Mapping[str, str], scanner: AnswerScanner)
     for at, last in [(0, len(text))] if document.is_plain else document.answers():
         while at < last:
             end, resume = fixed.pop() if fixed and fixed[-1][0] < last else (last, last)
-            for line in _LINE.finditer(text, at, max(at, end)):
+            for line in LINE.finditer(text, at, max(at, end)):
                 if _LETTER.search(_MARKUP.sub("", line[0])):
                     yield line.span()
             at = max(at, resume)
@@ -67,33 +63,16 @@ def variable_prompt_spans(documents: Sequence[Document]) -> list[list[Span]]:
             (line[0], role, line.span())
             for role, start, end in document.spans()
             if role not in ("assistant", "text")
-            for line in _LINE.finditer(text, start, end)
+            for line in LINE.finditer(text, start, end)
         ]
         for document in documents
         for text in [document.text]
     ]
     n_examples = Counter(line for lines in found for line in {line for line, _, _ in lines})
     # Several tasks may each have a system prompt of their own. A user's line that only some examples have is evidence.
-    most = max(_BOILERPLATE_SHARE * len(documents), _MIN_FIXED_EXAMPLES)
+    most = max(BOILERPLATE_SHARE * len(documents), _MIN_FIXED_EXAMPLES)
     least = dict.fromkeys(ROLES, most) | {"system": _MIN_FIXED_EXAMPLES}
     return [[span for line, role, span in lines if n_examples[line] < least[role]] for lines in found]
-
-
-def record_spans(documents: Sequence[Document]) -> list[list[Span]]:
-    """Each document's records that not nearly all share: tools' definitions and results, and prompts' lines of JSON."""
-    found = [list(_records(document)) for document in documents]
-    n_examples = Counter(text for records in found for text in {text for text, _ in records})
-    most = _BOILERPLATE_SHARE * len(documents)
-    return [[span for text, span in records if n_examples[text] < most] for records in found]
-
-
-def _records(document: Document) -> Iterator[tuple[str, Span]]:
-    text = document.text
-    for role, start, end in document.spans():
-        if role == "tool":  # Whole, since indented definitions share most of their lines.
-            yield text[start:end], (start, end)
-        elif role in ("system", "user"):
-            yield from ((line[0], line.span()) for line in _LINE.finditer(text, start, end) if JSON_KEY.search(line[0]))
 
 
 def names_in_system_prompts(documents: Sequence[Document]) -> list[list[Span]]:
@@ -109,5 +88,5 @@ def names_in_system_prompts(documents: Sequence[Document]) -> list[list[Span]]:
         for text in [document.text]
     ]
     n_examples = Counter(word for matches in found for word in {match[0] for match in matches})
-    most = _BOILERPLATE_SHARE * len(documents)
+    most = BOILERPLATE_SHARE * len(documents)
     return [[match.span() for match in matches if n_examples[match[0]] < most] for matches in found]

@@ -10,14 +10,9 @@ import regex
 
 from vocabx_hf.corpus.rendering.document import Document
 from vocabx_hf.protection.detect.copies import may_be_name
-from vocabx_hf.protection.detect.free_text import (
-    Span,
-    free_spans,
-    names_in_system_prompts,
-    record_spans,
-    variable_prompt_spans,
-)
+from vocabx_hf.protection.detect.free_text import free_spans, names_in_system_prompts, variable_prompt_spans
 from vocabx_hf.protection.detect.keys import Protections
+from vocabx_hf.protection.detect.records import Span, record_spans
 from vocabx_hf.vocabulary.kernels.jit import Array
 
 COPIED = 1  # in a value that an answer copies

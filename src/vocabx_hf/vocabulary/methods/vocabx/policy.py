@@ -66,12 +66,24 @@ def _varying_prompts(repeats: Repeats) -> Veto:
     is_stray = n_read <= _MAX_STRAY_SHARE * repeats.n_uses
     is_boilerplate = (n_examples >= _BOILERPLATE_SHARE * n_all) & (repeats.n_uses <= _BOILERPLATE_USES * n_examples)
     is_structure = (n_structure >= _MIN_STRUCTURE_SHARE * n_read) | (n_structure >= _MIN_STRUCTURE_EXAMPLES * n_all)
-    # A record's keys tell the model what it reads. With `"required": ["` fused, its loss on new tools was higher.
-    in_records = repeats.n_uses_touching(repeats.marked(RECORD)) > _MAX_STRAY_SHARE * repeats.n_uses
-    is_boilerplate &= ~in_records
-    if in_records.any():  # What answers have only within one longer phrase would be a token for the records alone.
-        is_structure &= ~(in_records & repeats.always_extend(repeats.marked(ANSWER)))
     return Veto(~(is_stray | is_boilerplate | is_structure), read)
+
+
+def _records(repeats: Repeats) -> Veto:
+    read, written = repeats.marked(RECORD), repeats.marked(ANSWER)
+    if not read.any():
+        return Veto(np.zeros_like(repeats.n_uses, bool))
+    n_read, n_written = repeats.n_uses_touching(read), repeats.n_uses_touching(written)
+
+    # What answers have only within one longer phrase would be a token for the records alone.
+    is_unwritten = (n_written == 0) | repeats.always_extend(written)
+    # `": "` stands between every key and value of a definition, and saves a call only a token an argument.
+    is_separator = (n_read > n_written) & (repeats.n_uses_touching(repeats.atoms_with(_LETTER)) == 0)
+    vetoed = (n_read > _MAX_STRAY_SHARE * repeats.n_uses) & (is_unwritten | is_separator)
+    # Where reading records is the task, a fused system prompt or header saves little beside them, and slows learning.
+    if len(np.unique(repeats.lattice.document[read])) > repeats.n_examples / 2:
+        vetoed |= n_written == 0
+    return Veto(vetoed)
 
 
 def _numbers(repeats: Repeats) -> Veto:
@@ -98,6 +110,11 @@ RULES = (
         "varying_prompts",
         "A prompt's token is cheap, and a model learns to read a new one slowly. Fusing it shortens no answer.",
         _varying_prompts,
+    ),
+    Rule(
+        "records",
+        "A model that reads tools' definitions through new tokens recalls their arguments, where it should copy them.",
+        _records,
     ),
     Rule(
         "numbers",
