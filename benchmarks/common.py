@@ -10,6 +10,7 @@ import tempfile
 import time
 from functools import cache
 from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 
 HERE = Path(__file__).parent
@@ -24,7 +25,7 @@ def digest(value):
 def key_of(options, data, uses_product=True):
     """What a result or a trained model depends on. If any of it changes, the work is done again."""
     key = {"options": digest(options), "data": digest(data)}
-    key |= {package: version(package) for package in ("torch", "transformers", "trl")}
+    key |= {package: version(package) for package in ("torch", "transformers", "trl") if find_spec(package)}
     if uses_product:
         key["code"] = digest([path.read_text(encoding="utf-8") for path in sorted(HERE.parent.glob("src/**/*.py"))])
     return key

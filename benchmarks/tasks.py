@@ -2,8 +2,10 @@
 
 import gzip
 import json
+import random
 import re
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 
 MODELS = {
@@ -32,10 +34,23 @@ TOOL_TEMPLATE = (
 N_VALIDATION_EXAMPLES = 300
 # For a run that trains on the start of a long file. 300 examples cannot show a difference of two points.
 N_TUNING_EXAMPLES = 1_000
+# Validation has only tools that training has too. With an argument renamed, a model must read the definition.
+N_RENAMED_EXAMPLES = 120
+NEW_NAMES = dict(
+    re.findall(
+        r"(\w+):(\w+)",
+        "city:town departure_date:travel_day destination:target_place destination_city:arrival_town "
+        "origin_city:home_town genre:style location:place origin:source date:day airlines:carrier "
+        "passengers:travellers event_name:title pickup_city:rental_town event_type:kind area:district cuisine:food "
+        "where_to:region account_type:wallet",
+    )
+)
 
 
 def examples(corpora, task, split):
-    """The `train`, `validation`, `tuning` or `test` examples of a task, as prompts and completions."""
+    """The `train`, `validation`, `renamed`, `tuning` or `test` examples of a task, as prompts and completions."""
+    if split == "renamed":
+        return list(islice(_with_an_argument_renamed(examples(corpora, task, "validation")), N_RENAMED_EXAMPLES))
     corpus = {"acts": "replies", "one_tool": "tool_calls"}.get(task, task)
     file = "test" if split == "test" else "train"
     with gzip.open(Path(corpora, corpus, f"{file}.jsonl.gz"), "rt", encoding="utf-8") as lines:
@@ -61,6 +76,14 @@ def _with_one_tool(example):
     """Offered only the tool that it calls, which makes the prompt much shorter."""
     name = call_of(example)["name"]
     return example | {"tools": [tool for tool in example["tools"] if tool["function"]["name"] == name]}
+
+
+def _with_an_argument_renamed(calls):
+    chance = random.Random(0)
+    for example in calls:
+        if names := [name for name in call_of(example)["arguments"] if name in NEW_NAMES]:
+            name = chance.choice(names)
+            yield json.loads(json.dumps(example).replace(f'"{name}"', f'"{NEW_NAMES[name]}"'))
 
 
 def _turned_round(messages):

@@ -17,6 +17,9 @@ from runs import HEADER, Run, comparison, finish_chosen, saving
 
 sys.path.append(str(HERE.parent / "tests"))
 
+SCORED = Run("smollm2", "tool_calls", 1200, 1, 3e-4, n_tests=500)
+SPLITS = {"As they are": "validation", "One argument renamed": "renamed"}
+# A short run is enough to write calls for the parser.
 RUN = Run("smollm2", "one_tool", 300, 1, 3e-4, n_tests=300)
 N_REQUESTS, N_SLOTS, CONTEXT, MAX_TOKENS = 100, 32, 1024, 128
 
@@ -78,7 +81,14 @@ def measure(corpora, models):
         }
 
 
-def rows():
+def accuracy_rows():
+    for name, split in SPLITS.items():
+        pair = SCORED.its_control.result(split), SCORED.result(split)
+        for cells in comparison([pair] if all(pair) else []):
+            yield name, *cells[1:]
+
+
+def parser_rows():
     result = RUN.result("test", ["hermes"]) or {}
     for way, found in result.get("ways", {}).items():
         counts = (found.get(name, 0) for name in ("answers", "calls", "same", "right"))
@@ -86,9 +96,8 @@ def rows():
 
 
 if __name__ == "__main__":
-    finish_chosen([(run, "validation") for run in (RUN.its_control, RUN)])
-    pair = RUN.its_control.result("validation"), RUN.result("validation")
-    print_table(HEADER, comparison([pair] if all(pair) else []))
+    finish_chosen([(run, split) for run in (SCORED.its_control, SCORED) for split in SPLITS.values()])
+    print_table(["Validation examples", *HEADER[1:]], accuracy_rows())
     if sys.argv[1:] and (RUN.result("test", ["hermes"]) or {}).get("key") != (key := RUN.key(sys.argv[1])):
         RUN.path("test", ["hermes"]).write_text(json.dumps({"ways": measure(*sys.argv[1:]), "key": key}, indent=1))
-    print_table(["Reply", "Answers", "Hold a call", "Parsed the same", "Right", "Fewer tokens"], rows())
+    print_table(["Reply", "Answers", "Hold a call", "Parsed the same", "Right", "Fewer tokens"], parser_rows())

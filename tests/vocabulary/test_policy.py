@@ -151,12 +151,45 @@ def test_definitions_that_vary_get_no_tokens_of_their_own(layout):
     texts = new_texts(rows).split("\0")
     assert '", "arguments": {"' in texts
     assert [text for text in texts if re.search(r'required|properties|parameters|^": \{"$', text)] == []
-    assert "required" in new_texts(rows, disabled_rules=["varying_prompts"])
+    assert "required" in new_texts(rows, disabled_rules=["records"])
+
+
+def booking(i, n_tools=5):
+    """One of several tools, with a definition in JSON Schema. The first has an argument named as a schema's key is."""
+    name = ("type", "seat_count", "room_count", "guest_count", "night_count")[i % n_tools]
+    properties = {key: {"type": "string", "description": f"The {key} to book"} for key in ("city", name)}
+    call = {"name": f"book{i % n_tools}", "arguments": {"city": f"p{i}x", name: f"q{i}x"}}
+    messages = [
+        {"role": "system", "content": "You book what the customer asks for."},
+        {"role": "user", "content": f"q{i}x in p{i}x"},
+        {"role": "assistant", "tool_calls": [{"function": call}]},
+    ]
+    return {"messages": messages, "tools": [{"name": call["name"], "parameters": {"properties": properties}}]}
+
+
+@pytest.mark.parametrize("text", ['": "', "You book what"], ids=["a separator", "the system prompt"])
+def test_a_prompt_whose_tools_vary_is_read_in_the_bases_tokens(text):
+    def has_token(rows, **options):
+        return any(token.startswith(text) for token in new_texts(rows, **options).split("\0"))
+
+    rows = [booking(i) for i in range(300)]
+    assert not has_token(rows)
+    assert has_token(rows, disabled_rules=["records"])
+
+
+def test_a_system_prompt_fuses_where_the_tools_are_always_the_same():
+    assert "You book what" in new_texts([booking(i, n_tools=1) for i in range(300)])
+
+
+def test_a_rare_argument_is_a_copy_though_every_schema_has_a_key_of_its_name():
+    texts = new_texts([booking(i) for i in range(300)])
+    assert '{"city": "' in texts
+    assert "type" not in texts
 
 
 @pytest.mark.parametrize("in_system_prompt", [False, True])
 @pytest.mark.parametrize(
-    ("tools_vary", "n_rows", "is_fused"), [(True, 200, False), (False, 200, True), (True, 1300, True)]
+    ("tools_vary", "n_rows", "is_fused"), [(True, 1300, False), (False, 200, True), (True, 5500, True)]
 )
 def test_an_arguments_name_fuses_unless_it_is_seldom_shown(tools_vary, n_rows, is_fused, in_system_prompt):
     arguments = [f"{noun}_count" for noun in ("seat", "room", "guest", "night", "bag")]

@@ -27,6 +27,7 @@ _BOILERPLATE_SHARE, _BOILERPLATE_USES = 0.9, 1.1
 # Prompts quote the answers' structure, in schemas and earlier turns. A long list of tools does so many times over.
 _MIN_STRUCTURE_SHARE, _MIN_STRUCTURE_EXAMPLES = 0.1, 0.5
 _LETTER, _DIGIT = regex.compile(r"\p{L}"), regex.compile(r"\p{N}")
+_KEY_OR_END = regex.compile(r"[\p{L}\]}]")
 
 
 class Veto(NamedTuple):
@@ -78,7 +79,7 @@ def _records(repeats: Repeats) -> Veto:
     # What answers have only within one longer phrase would be a token for the records alone.
     is_unwritten = (n_written == 0) | repeats.always_extend(written)
     # `": "` stands between every key and value of a definition, and saves a call only a token an argument.
-    is_separator = (n_read > n_written) & (repeats.n_uses_touching(repeats.atoms_with(_LETTER)) == 0)
+    is_separator = (n_read > n_written) & (repeats.n_uses_touching(repeats.atoms_with(_KEY_OR_END)) == 0)
     vetoed = (n_read > _MAX_STRAY_SHARE * repeats.n_uses) & (is_unwritten | is_separator)
     # Where reading records is the task, a fused system prompt or header saves little beside them, and slows learning.
     if len(np.unique(repeats.lattice.document[read])) > repeats.n_examples / 2:
