@@ -132,7 +132,8 @@ def test_a_calls_structure_fuses_whatever_the_tool_and_an_unseen_tool_is_spelt_a
         assert tokens == [
             '{"name": "',
             *split_text(toys.tokenizer(), name),
-            '", "arguments": {"target_path": "',
+            '", "arguments":',
+            ' {"target_path": "',
             "p",
             '"}}',
         ]
@@ -149,7 +150,7 @@ def test_definitions_that_vary_get_no_tokens_of_their_own(layout):
         system = {"role": "system", "content": json.dumps(tools)}
         rows.append({"messages": messages, "tools": tools} if layout == "tools" else {"messages": [system, *messages]})
     texts = new_texts(rows).split("\0")
-    assert '", "arguments": {"' in texts
+    assert '", "arguments":' in texts
     assert [text for text in texts if re.search(r'required|properties|parameters|^": \{"$', text)] == []
     assert "required" in new_texts(rows, disabled_rules=["records"])
 
@@ -167,14 +168,21 @@ def booking(i, n_tools=5):
     return {"messages": messages, "tools": [{"name": call["name"], "parameters": {"properties": properties}}]}
 
 
-@pytest.mark.parametrize("text", ['": "', "You book what"], ids=["a separator", "the system prompt"])
-def test_a_prompt_whose_tools_vary_is_read_in_the_bases_tokens(text):
-    def has_token(rows, **options):
-        return any(token.startswith(text) for token in new_texts(rows, **options).split("\0"))
-
+def test_a_system_prompt_is_read_in_the_bases_tokens_where_the_tools_vary():
     rows = [booking(i) for i in range(300)]
-    assert not has_token(rows)
-    assert has_token(rows, disabled_rules=["records"])
+    assert "You book what" not in new_texts(rows)
+    assert "You book what" in new_texts(rows, disabled_rules=["records"])
+
+
+@pytest.mark.parametrize("share_without", [0, 0.1])
+def test_a_call_with_no_arguments_is_spelt_as_any_other_up_to_their_brace(share_without):
+    rows = [booking(i) for i in range(300)]
+    for row in rows[: round(share_without * len(rows))]:
+        row["messages"][-1]["tool_calls"][0]["function"]["arguments"] = {}
+    new, _ = learn(rows)
+    start = ['{"name": "', "a", '", "arguments":']
+    assert split_text(new, '{"name": "a", "arguments": {"city": "p"}}')[:3] == start
+    assert split_text(new, '{"name": "a", "arguments": {}}') == [*start, *split_text(toys.tokenizer(), " {}}")]
 
 
 def test_a_system_prompt_fuses_where_the_tools_are_always_the_same():
@@ -202,7 +210,7 @@ def test_an_arguments_name_fuses_unless_it_is_seldom_shown(tools_vary, n_rows, i
         system = {"role": "system", "content": json.dumps(offered)}
         rows.append({"messages": [system, *messages]} if in_system_prompt else {"messages": messages, "tools": offered})
     texts = new_texts(rows)
-    assert '", "arguments": {"city": "' in texts
+    assert ' {"city": "' in texts
     assert ("guest" in texts) == is_fused
 
 

@@ -8,7 +8,8 @@
 | expression | several words, with nothing but spaces between them          |
 | structure  | any other run: one that holds punctuation, digits or breaks  |
 
-An expression or a structure of more than four atoms is taken only if it cannot be extended.
+An expression or a structure of more than four atoms is taken only if it cannot be extended, or ends before an
+opening brace, where the policy may stop a macro.
 """
 
 from __future__ import annotations
@@ -26,8 +27,8 @@ from vocabx_hf.vocabulary.lattice.build import Lattice
 _WORD, _LINE, _SENTENCE, _EXPRESSION, _STRUCTURE = range(5)  # In the order of `interface.MINERS`.
 _SHORT = 4
 
-_OTHER, _SPACED, _LETTERS, _BREAK, _STOP = range(5)
-_ATOM_CLASS = regex.compile(r"( \p{L}[\p{L}\p{M}]*)|(\p{L}[\p{L}\p{M}]*)|([\r\n]?)|([.!?。！？؟।])")
+_OTHER, _SPACED, _LETTERS, _BREAK, _STOP, _BRACE = range(6)
+_ATOM_CLASS = regex.compile(r"( \p{L}[\p{L}\p{M}]*)|(\p{L}[\p{L}\p{M}]*)|([\r\n]?)|([.!?。！？؟।])|( ?\{)")
 
 
 class Candidates(NamedTuple):
@@ -112,7 +113,7 @@ def _grow(
             miner = _miner(atom, classes, positions[first], depth)
             only = followers[0]
             extends = n_followers == 1 and only != 0 and length + n_bytes[only] <= MAX_MACRO_BYTES
-            if not extends or depth <= _SHORT or miner in (_LINE, _SENTENCE):
+            if not extends or depth <= _SHORT or classes[only] == _BRACE or miner in (_LINE, _SENTENCE):
                 if n_nodes == len(nodes):
                     nodes = np.concatenate((nodes, np.zeros_like(nodes)))
                 for column, value in enumerate((node, depth, miner, first, last, spread)):

@@ -27,7 +27,8 @@ _BOILERPLATE_SHARE, _BOILERPLATE_USES = 0.9, 1.1
 # Prompts quote the answers' structure, in schemas and earlier turns. A long list of tools does so many times over.
 _MIN_STRUCTURE_SHARE, _MIN_STRUCTURE_EXAMPLES = 0.1, 0.5
 _LETTER, _DIGIT = regex.compile(r"\p{L}"), regex.compile(r"\p{N}")
-_KEY_OR_END = regex.compile(r"[\p{L}\]}]")
+_KEY_OF_ARGUMENTS = regex.compile("^(?:arguments|parameters)$")
+_OPENING_BRACE, _CLOSING_BRACE = regex.compile(r"\{"), regex.compile(r"\}")
 
 
 class Veto(NamedTuple):
@@ -76,15 +77,23 @@ def _records(repeats: Repeats) -> Veto:
         return Veto(np.zeros_like(repeats.n_uses, bool))
     n_read, n_written = repeats.n_uses_touching(read), repeats.n_uses_touching(written)
 
+    # A definition says whether a call has any arguments, and training may show no tool that has none.
+    opening, empty = _openings_of_arguments(repeats)
+    vetoed = repeats.n_uses_running_into(opening) + repeats.n_uses_touching(empty) > 0
     # What answers have only within one longer phrase would be a token for the records alone.
-    is_unwritten = (n_written == 0) | repeats.always_extend(written)
-    # `": "` stands between every key and value of a definition, and saves a call only a token an argument.
-    is_separator = (n_read > n_written) & (repeats.n_uses_touching(repeats.atoms_with(_KEY_OR_END)) == 0)
-    vetoed = (n_read > _MAX_STRAY_SHARE * repeats.n_uses) & (is_unwritten | is_separator)
+    is_unwritten = (n_written == 0) | repeats.always_extend(written, cuts=opening)
+    vetoed |= is_unwritten & (n_read > _MAX_STRAY_SHARE * repeats.n_uses)
     # Where reading records is the task, a fused system prompt or header saves little beside them, and slows learning.
     if len(np.unique(repeats.lattice.document[read])) > repeats.n_examples / 2:
         vetoed |= n_written == 0
-    return Veto(vetoed)
+    return Veto(vetoed, empty)
+
+
+def _openings_of_arguments(repeats: Repeats) -> tuple[Array, Array]:
+    """Masks of the braces that open a call's arguments, and of those among them that are closed at once."""
+    after_key = np.roll(repeats.atoms_with(_KEY_OF_ARGUMENTS), len('":{'))
+    opening = repeats.marked(ANSWER) & after_key & repeats.atoms_with(_OPENING_BRACE)
+    return opening, opening & np.roll(repeats.atoms_with(_CLOSING_BRACE), -1)
 
 
 def _numbers(repeats: Repeats) -> Veto:

@@ -41,19 +41,25 @@ class Repeats:
         """The uses that cover one of `positions`, and none of `unless`."""
         return self._count(positions, np.zeros_like(positions) if unless is None else unless, 0)
 
+    def n_uses_running_into(self, positions: Array) -> Array:
+        """The uses that cover one of `positions`, and start before it."""
+        return self._count(positions, np.zeros_like(positions), 1)
+
     def cross(self, edge: int) -> Array:
         """Whether any use has text on both sides of a place with this mark."""
-        between_atoms = self.marked(edge)
-        n_crossing = self._count(between_atoms, np.zeros_like(between_atoms), 1)
+        n_crossing = self.n_uses_running_into(self.marked(edge))
         return n_crossing + self.n_uses_touching(self.marked(HOLDS_ANSWER_EDGE)) > 0
 
     def n_uses_inside_words(self, positions: Array) -> Array:
         """Of the uses that start at `positions`, those that start or end where no word of the base does."""
         return _count_inside(self.candidates, self.on_pretoken, positions)
 
-    def always_extend(self, positions: Array) -> Array:
-        """Whether the uses that start at `positions` all have the same atom before them, or the same after."""
-        return _always_extend(self.candidates, self.lattice.atom, positions)
+    def always_extend(self, positions: Array, cuts: Array) -> Array:
+        """Whether the uses that start at `positions` all have the same atom before them, or the same after.
+
+        None extends across the start of one of `cuts`.
+        """
+        return _always_extend(self.candidates, self.lattice.atom, positions, cuts)
 
     def contain(self, strings: Sequence[str]) -> Array:
         lattice, candidates = self.lattice, self.candidates
@@ -97,14 +103,16 @@ def _count_uses(candidates: Candidates, to_wanted: Array, to_unwanted: Array, n_
 
 
 @compiled
-def _always_extend(candidates: Candidates, atom: Array, counted: Array) -> Array:
+def _always_extend(candidates: Candidates, atom: Array, counted: Array, cuts: Array) -> Array:
     """Atom 0 ends each segment, and no token takes it in."""
     extends = np.zeros(len(candidates.parent), np.bool_)
     for node in range(1, len(extends)):
         before = after = -1
         for start in candidates.positions[candidates.first[node] : candidates.last[node]]:
             if counted[start]:
-                left, right = atom[start - 1], atom[start + candidates.n_atoms[node]]
+                end = start + candidates.n_atoms[node]
+                left = 0 if cuts[start] else atom[start - 1]
+                right = 0 if cuts[end] else atom[end]
                 before = left if before == -1 or before == left else 0
                 after = right if after == -1 or after == right else 0
         extends[node] = before > 0 or after > 0
