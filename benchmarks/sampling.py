@@ -6,7 +6,7 @@ python benchmarks/sampling.py [CORPORA MODELS [PATTERN ...]]    run what is miss
 from common import print_table
 from runs import HEADER, Run, comparison, finish_chosen
 
-RUNS = [Run("pythia", "replies", 2400, 2, 3e-5), Run("pythia", "stress_causes", 2400, 1, 3e-5)]
+RUNS = [Run("smollm2", task, 2400, 1, 3e-4) for task in ("replies", "stress_causes")]
 # (temperature, top-p)
 SAMPLINGS = {"Greedy": (), "0.7": (0.7, 1.0), "1": (1.0, 1.0), "1, top-p 0.9": (1.0, 0.9)}
 
