@@ -6,7 +6,7 @@ python benchmarks/sampling.py [CORPORA MODELS [PATTERN ...]]    run what is miss
 from common import print_table
 from runs import HEADER, Run, comparison, finish_chosen
 
-RUNS = [Run("smollm2", task, 2400, 1, 3e-4) for task in ("replies", "stress_causes")]
+RUNS = [Run("smollm2", "replies", 2400, 1, 3e-4)]
 # (temperature, top-p)
 SAMPLINGS = {"Greedy": (), "0.7": (0.7, 1.0), "1": (1.0, 1.0), "1, top-p 0.9": (1.0, 0.9)}
 
