@@ -121,3 +121,10 @@ def test_the_sample_is_the_first_examples_in_batches_of_bounded_size(seed):
     for batch in batches:
         assert labeller(batch)["input_ids"].numel() <= 200
         assert len(batch) == 1 or n_labels(batch) <= 32
+
+
+def test_what_calibration_keeps_does_not_grow_with_the_data(uncalibrated, monkeypatch):
+    _, model, tokenizer = uncalibrated
+    monkeypatch.setattr(head_calibration, "_MAX_POSITIONS", 100)
+    few, many = (head_calibration._sample(model, tokenizer, list(map(parse_example, rows(n)))) for n in (100, 1000))
+    assert [each.shape for each in many] == [each.shape for each in few]

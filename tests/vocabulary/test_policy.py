@@ -210,7 +210,8 @@ def test_an_arguments_name_fuses_unless_it_is_seldom_shown(tools_vary, n_rows, i
         system = {"role": "system", "content": json.dumps(offered)}
         rows.append({"messages": [system, *messages]} if in_system_prompt else {"messages": messages, "tools": offered})
     texts = new_texts(rows)
-    assert ' {"city": "' in texts
+    opening = ['", "arguments":', ' {"city": "'] if tools_vary else ['", "arguments": {"city": "']
+    assert set(opening) <= set(texts.split("\0"))
     assert ("guest" in texts) == is_fused
 
 
