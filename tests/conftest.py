@@ -77,15 +77,6 @@ def adapted_folder(tmp_path_factory):
 
 
 @pytest.fixture
-def own_splits(monkeypatch):
-    """Batches still pass through the resplitting, which changes none."""
-    monkeypatch.setattr("vocabx_hf.training.splits.batches.STRIPPED_BATCHES", 0)
-    monkeypatch.setattr("vocabx_hf.training.splits.batches.LOOPED_EXAMPLES", 0)
-    monkeypatch.setattr("vocabx_hf.training.splits.sequences.CUT_EXAMPLES", 0)
-    monkeypatch.setattr("vocabx_hf.training.splits.sequences.SHORTENED_MACROS", 0)
-
-
-@pytest.fixture
 def bench_in_process(monkeypatch):
     """`bench` gives each model a process, which takes longer to start than a tiny model does to answer."""
     from vocabx_hf.measure.backends.with_transformers import TransformersBackend
@@ -93,9 +84,3 @@ def bench_in_process(monkeypatch):
     monkeypatch.setattr(
         "vocabx_hf.measure.backends.worker.Worker", lambda name, engine, _: TransformersBackend(name, engine)
     )
-
-
-@pytest.fixture
-def no_calibration(monkeypatch):
-    """For tests that read what training alone did to the new rows."""
-    monkeypatch.setattr("vocabx_hf.training.trainer.calibrate", lambda *_, **__: None)

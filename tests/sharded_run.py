@@ -19,7 +19,7 @@ from trainers import config, losses, sft
 
 from vocabx_hf import VocabXCallback
 from vocabx_hf.publish import plots
-from vocabx_hf.training.splits import batches, sequences
+from vocabx_hf.training.token_dropout import batches, sequences
 
 GPU = torch.cuda.is_available()
 IDS = torch.arange(600, 640)[None]

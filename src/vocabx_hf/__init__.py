@@ -11,7 +11,6 @@ if TYPE_CHECKING:
     from vocabx_hf.measure.evaluation import evaluate
     from vocabx_hf.model.remap import resize_and_remap_embeddings
     from vocabx_hf.training.callback import VocabXCallback
-    from vocabx_hf.training.embeddings.head_calibration import calibrate_head
     from vocabx_hf.training.sft_trainer import VocabXSFTTrainer, make_sft_trainer
     from vocabx_hf.vocabulary.trainer import VocabXTokenizerTrainer
 
@@ -23,7 +22,6 @@ __all__ = [
     "VocabXError",
     "VocabXSFTTrainer",
     "VocabXTokenizerTrainer",
-    "calibrate_head",
     "evaluate",
     "make_sft_trainer",
     "resize_and_remap_embeddings",
@@ -34,7 +32,6 @@ _HOMES = {
     "VocabXCallback": "training.callback",
     "VocabXSFTTrainer": "training.sft_trainer",
     "VocabXTokenizerTrainer": "vocabulary.trainer",
-    "calibrate_head": "training.embeddings.head_calibration",
     "evaluate": "measure.evaluation",
     "make_sft_trainer": "training.sft_trainer",
     "resize_and_remap_embeddings": "model.remap",

@@ -18,6 +18,10 @@ from vocabx_hf.registry import CONTROL, LLAMA_CPP, METHODS
 DEFAULT_VOCAB_SIZE = 65_536
 DEFAULT_MARGIN = 1.0
 PROTECTIONS = ("decision", "copy", "none")
+TRAINING_STEPS = ("embedding_rate", "token_dropout", "loops")
+"""What the callback changes in training, each of which `disabled_steps` switches off."""
+# The options that still mean something when the vocabulary is given.
+_WITHOUT_LEARNING = ("vocabulary", "exclude", "seed", "own_answers", "response_marker", "disabled_steps")
 
 
 def _option(default: Any, help: str) -> Any:
@@ -44,6 +48,11 @@ class VocabXConfig:
         exclude: Strings that no new token may contain.
         disabled_rules: The names of admission rules to switch off. docs/options.md lists them.
         runtime: "llama.cpp" makes the tokenizer give the ids that stock llama.cpp and Ollama do, for every prompt.
+        own_answers: Whether to train in two stages, the second on the model's own answers. "auto" does so where
+            the answers hold prose. With False, prose is fused less.
+        learn_prompts: Whether text that only prompts have, such as the system prompt, may become tokens.
+        response_marker: What stands between a prompt and its answer in a `text` column. By default it is found.
+        disabled_steps: The changes to training to switch off: "embedding_rate", "token_dropout" or "loops".
 
     >>> VocabXConfig(vocab_size=32_768, exclude=["Acme"]).exclude
     ('Acme',)
@@ -72,6 +81,14 @@ class VocabXConfig:
     exclude: Sequence[str] = _option((), "A string that no new token may contain; may repeat.")
     disabled_rules: Sequence[str] = _option((), "The name of an admission rule to switch off; may repeat.")
     runtime: str | None = _option(None, f"'{LLAMA_CPP}': split every prompt exactly as llama.cpp and Ollama do.")
+    own_answers: bool | str = _option(
+        "auto", "Train in two stages, the second on the model's own answers: 'auto' (for prose), 'true' or 'false'."
+    )
+    learn_prompts: bool = _option(False, "Learn tokens from the system prompt and other fixed text of prompts too.")
+    response_marker: str | None = _option(
+        None, "What ends the prompt in a `text` column; '' if nothing does. Default: found in the data."
+    )
+    disabled_steps: Sequence[str] = _option((), f"One of {', '.join(TRAINING_STEPS)}, to switch off; may repeat.")
 
     @classmethod
     def resolve(cls, config: VocabXConfig | None, keywords: Mapping[str, Any]) -> VocabXConfig:
@@ -109,8 +126,21 @@ class VocabXConfig:
                 raise VocabXError(f"runtime={LLAMA_CPP!r} needs method='vocabx', and another preset than 'max'.")
         self._check_strings("exclude")
         self._check_strings("disabled_rules")
+        self._check_training()
         if self.vocabulary is not None:
             self._check_vocabulary()
+
+    def _check_training(self) -> None:
+        own_answers = str(self.own_answers).lower()
+        check_choice("own_answers setting", own_answers, ("auto", "true", "false"))
+        object.__setattr__(self, "own_answers", "auto" if own_answers == "auto" else own_answers == "true")
+        if not isinstance(self.learn_prompts, bool):
+            raise VocabXError(f"learn_prompts={self.learn_prompts!r} is not usable. Pass True or False.")
+        if not isinstance(self.response_marker, (str, type(None))):
+            raise VocabXError(f"response_marker={self.response_marker!r} is no text. Pass, say, '### Response:'.")
+        self._check_strings("disabled_steps")
+        for name in self.disabled_steps:
+            check_choice("training step", name, TRAINING_STEPS)
 
     def _check_strings(self, name: str) -> None:
         given = getattr(self, name)
@@ -125,7 +155,7 @@ class VocabXConfig:
         if not isinstance(self.vocabulary, (str, os.PathLike)) or not os.fspath(self.vocabulary):
             raise VocabXError(f"vocabulary={self.vocabulary!r} is no path. Name a folder that `vocabx build` wrote.")
         for option in fields(self):
-            if option.name not in ("vocabulary", "exclude", "seed") and getattr(self, option.name) != option.default:
+            if option.name not in _WITHOUT_LEARNING and getattr(self, option.name) != option.default:
                 raise VocabXError(
                     f"With vocabulary=, nothing is learnt, so {option.name} would have no effect. "
                     "Give it to `vocabx build` instead."
@@ -150,15 +180,20 @@ class VocabXConfig:
         """A teacher changes the default preset, and not one that the user chose."""
         return self if self.preset or self.vocabulary else replace(self, preset="distill")
 
+    def for_a_control(self) -> VocabXConfig:
+        return VocabXConfig(method=CONTROL, seed=self.seed, response_marker=self.response_marker)
+
     def excludes(self, text: str) -> bool:
         return any(string in text for string in self.exclude)
 
     def for_report(self) -> dict[str, Any]:
-        """Reports get published, so this holds no local path and none of the excluded strings."""
-        options = {name: value for name, value in asdict(self).items() if name not in ("vocabulary", "exclude")}
+        """Reports get published, so this holds no local path and none of the user's text."""
+        private = ("vocabulary", "exclude", "response_marker")
+        options = {name: value for name, value in asdict(self).items() if name not in private}
         return options | {
             "preset": self.preset_name,
             "disabled_rules": list(self.disabled_rules),
+            "disabled_steps": list(self.disabled_steps),
             "n_excluded": len(self.exclude),
         }
 
@@ -182,6 +217,9 @@ class FinetuneConfig:
     max_length: int = 2048
     lora_rank: int = 0
     seed: int = 0
+    report_to: Sequence[str] = ()
+    rate_factor: float = 1
+    """It scales the default learning rate, and not one that was given."""
 
     def __post_init__(self) -> None:
         if self.learning_rate is not None and not 0 < self.learning_rate < math.inf:

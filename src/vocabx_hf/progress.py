@@ -12,6 +12,8 @@ from typing import TypeVar
 from rich.console import Console
 from rich.progress import Progress, TimeElapsedColumn
 
+from vocabx_hf.errors import first_line
+
 T = TypeVar("T")
 
 SECONDS_BETWEEN_LINES = 30.0
@@ -20,6 +22,15 @@ SECONDS_BETWEEN_LINES = 30.0
 def warn(message: str) -> None:
     """Tell the user something about their run. It is logged as a warning so that it shows with logging left unset."""
     logging.getLogger("vocabx_hf").warning("vocabx: %s", message)
+
+
+@contextmanager
+def optional(consequence: str) -> Iterator[None]:
+    """For a step that must not cost a trained model. Any error in it becomes a warning."""
+    try:
+        yield
+    except Exception as error:
+        warn(f"{consequence}: {first_line(error)}.")
 
 
 @dataclass(eq=False)

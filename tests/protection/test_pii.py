@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from vocabx_hf import VocabXTokenizerTrainer
-from vocabx_hf.protection.detect import pii
-from vocabx_hf.protection.detect.pii import private_spans
+from vocabx_hf.protection import pii
+from vocabx_hf.protection.pii import private_spans
 from vocabx_hf.publish.rendering import write_report
 from vocabx_hf.report import ListedToken, Report
 
@@ -27,7 +27,7 @@ def test_a_private_string_is_in_no_token_and_no_file_however_often_it_repeats(pr
         )
         for i in range(80)
     ]
-    trainer = VocabXTokenizerTrainer(toys.tokenizer(), preset=preset)
+    trainer = VocabXTokenizerTrainer(toys.tokenizer(), preset=preset, learn_prompts=True)
     trainer.train_from_iterator(rows).save_pretrained(tmp_path)
     write_report(trainer.report, tmp_path)
     tokens = [token.text for token in trainer.report.new_tokens]

@@ -23,7 +23,8 @@ def learn(rows, base=None, **options):
 
 
 def new_texts(rows, **options):
-    return "\0".join(token.text for token in learn(rows, **options)[1].new_tokens)
+    """Prompts are learnt from too, so that it is the rules which keep their text out."""
+    return "\0".join(token.text for token in learn(rows, **{"learn_prompts": True, **options})[1].new_tokens)
 
 
 # rule: (example number -> prompt and answer, the text that only the rule keeps out of every token)

@@ -77,9 +77,11 @@ def test_text_that_prose_copies_is_split_as_in_the_prompt(style):
     assert "will be expected" in tokens[0]
 
 
-def test_what_varies_in_a_prompt_keeps_the_bases_tokens_and_boilerplate_is_fused():
+def test_what_varies_in_a_prompt_keeps_the_bases_tokens_and_boilerplate_is_fused_if_asked():
     phrases = ["in the moderate price range", "in the very cheap range", "on the waterfront"]
-    new, _ = learn((f"Please describe this place: {i} {phrases[i % 3]}", "Fine.") for i in range(300))
+    new, _ = learn(
+        [(f"Please describe this place: {i} {phrases[i % 3]}", "Fine.") for i in range(300)], learn_prompts=True
+    )
     assert all(new.tokenize(f" {phrase}") == toys.tokenizer().tokenize(f" {phrase}") for phrase in phrases)
     prompt = new.apply_chat_template(toys.chat("Please describe this place: 7", "")["messages"], tokenize=False)
     assert any("describe this place" in token for token in split_text(new, prompt))
@@ -87,7 +89,7 @@ def test_what_varies_in_a_prompt_keeps_the_bases_tokens_and_boilerplate_is_fused
 
 def test_a_templates_date_enters_no_token():
     base = toys.tokenizer(template="Today is {{ strftime_now('%d %b %Y') }}, a fine day\n" + toys.TEMPLATE)
-    new, _ = learn(((f"Case {i}", "Fine.") for i in range(60)), base=base)
+    new, _ = learn(((f"Case {i}", "Fine.") for i in range(60)), base=base, learn_prompts=True)
     splits = [split_text(new, f"Today is {date}, a fine day\n") for date in ("26 Oct 2024", "27 Oct 2024")]
     assert len(splits[0]) == len(splits[1]) < len(split_text(base, "Today is 26 Oct 2024, a fine day\n"))
 

@@ -43,11 +43,13 @@ def distill(
     overwrite: flags.Overwrite = False,
     as_json: flags.AsJson = False,
 ) -> None:
-    """Convert a model that is already fine-tuned, by distilling it into a new vocabulary. Prompts alone will do."""
+    """Convert a model that is already fine-tuned, by training it on its own answers. Prompts alone will do."""
     if Path(request.model).exists() and output.resolve().is_relative_to(Path(request.model).resolve()):
         raise VocabXError(f"{output} is the teacher's own folder, or lies in it. Choose another output folder.")
-    if not epochs or request.config.method == CONTROL:
-        raise VocabXError("With --epochs 0 or --method none, nothing would be converted. Leave it out.")
+    if not epochs or request.config.method == CONTROL or request.config.own_answers is False:
+        raise VocabXError(
+            "With --epochs 0, --method none or --own-answers false, nothing would be converted. Leave it out."
+        )
     if backend is not None:
         check_choice("backend", backend, ("transformers", "vllm"))
     config = request.config.for_a_teacher()
@@ -57,7 +59,7 @@ def distill(
         check_writable(output, overwrite)
         with needs_train_extra("`vocabx distill`"):
             from vocabx_hf.measure.evaluation import Judging
-            from vocabx_hf.training.distillation.search import Plan, Search, whole_teacher
+            from vocabx_hf.training.recipes.distill import Conversion, Search, whole_teacher
 
         judging = Judging.of(metric, DEFAULT_MARGIN if margin is None else margin, quote_examples)
         request.model = whole_teacher(request.model, output)
@@ -68,8 +70,8 @@ def distill(
         if tokenizer.chat_template and not plain_prompts:
             _check_not_bare(examples, request.renderer().marker)
 
-        plan = Plan(config, recipe, samples, max_new_tokens, 1 if margin is None else attempts, judging, backend)
-        search = Search(request.model, tokenizer, lambda each, data: request.learn(data, config=each), plan, output)
+        plan = Conversion(config, recipe, samples, max_new_tokens, 1 if margin is None else attempts, judging, backend)
+        search = Search(request.model, request.base, lambda each, data: request.learn(data, config=each), plan, output)
         report, place = search.run(examples, validation)
 
     print_result(report, as_json)

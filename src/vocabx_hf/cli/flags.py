@@ -36,7 +36,8 @@ QuoteExamples = Annotated[
 
 _OPTION_TYPES: dict[str, Any] = {
     **dict.fromkeys(("max_subwords", "max_macros", "min_examples", "min_exposure", "seed"), int),
-    **dict.fromkeys(("exclude", "disabled_rules"), list[str]),
+    **dict.fromkeys(("exclude", "disabled_rules", "disabled_steps"), list[str]),
+    "learn_prompts": bool,
 }
 _REQUIRED = inspect.Parameter.empty
 _FLAGS: list[tuple[str, Any, Any, str]] = [

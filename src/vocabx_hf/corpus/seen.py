@@ -6,15 +6,16 @@ import hashlib
 import json
 import re
 import unicodedata
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from vocabx_hf.corpus.examples.example import Chat, Example
+from vocabx_hf.corpus.examples.example import Chat, Example, parts_of
 from vocabx_hf.corpus.examples.messages import calls_of, text_of
 from vocabx_hf.corpus.rendering.render import Renderer
 from vocabx_hf.folders import SEEN_FILE
@@ -37,12 +38,36 @@ class PromptKey(NamedTuple):
         if not isinstance(example, Chat):
             return cls(*[_digest(example.texts()[0])] * 2)
         asked = example.unanswered()
-        request = [picture.digest for picture in asked.images]
-        setting = [json.dumps(tool, sort_keys=True, default=str) for tool in asked.tools]
-        for turn in asked.messages:
+        return next(_keys_before(asked, [len(asked.messages)]))
+
+    @classmethod
+    def of_turns(cls, example: Example) -> Iterator[PromptKey]:
+        """The key of each of `example.turns()`."""
+        if isinstance(example, Chat):
+            return _keys_before(example, example.answer_numbers)
+        return map(cls.of, example.turns())
+
+
+def _keys_before(chat: Chat, numbers: Sequence[int]) -> Iterator[PromptKey]:
+    """The key of the messages before each of these places. The hashes run on, so a long chat is read once."""
+    setting = [json.dumps(tool, sort_keys=True, default=str) for tool in chat.tools]
+    texts: list[str] = []
+    n_images = 0
+    request, whole = _hash(), _hash(setting)
+    for start, end in pairwise([0, *numbers]):
+        for turn in chat.messages[start:end]:
             calls = [json.dumps(call, sort_keys=True, default=str) for call in calls_of(turn)]
-            (setting if turn["role"] in ("system", "developer") else request).extend([text_of(turn), *calls])
-        return cls(_digest("".join(request)), _digest("".join(setting + request)))
+            is_setting = turn["role"] in ("system", "developer")
+            (setting if is_setting else texts).extend(added := [text_of(turn), *calls])
+            n_new_images = sum(part["type"] == "image" for part in parts_of(turn))
+            n_images += n_new_images
+            if is_setting or n_new_images:  # These come before the texts, so the hashes start again.
+                asked = [*(picture.digest for picture in chat.images[:n_images]), *texts]
+                request, whole = _hash(asked), _hash(setting + asked)
+            else:
+                for each in (request, whole):
+                    each.update(_folded("".join(added)))
+        yield PromptKey(_number(request), _number(whole))
 
 
 def requests_tell_apart(keys: Collection[PromptKey]) -> bool:
@@ -61,7 +86,7 @@ class SeenPrompts:
         keys: set[PromptKey] = set()
         digests = set()
         for example in examples:
-            keys.update(map(PromptKey.of, example.turns()))
+            keys.update(PromptKey.of_turns(example))
             digests.add(_digest_as_text(example, renderer))
         digests.update(key.whole for key in keys)
         if requests_tell_apart(keys):
@@ -100,5 +125,16 @@ def _digest_as_text(example: Example, renderer: Renderer) -> int:
 
 
 def _digest(text: str) -> int:
-    folded = "".join(unicodedata.normalize("NFKC", text).casefold().split()).encode(errors="replace")
-    return int.from_bytes(hashlib.blake2b(folded, digest_size=_DIGEST.itemsize).digest(), "little")
+    return _number(_hash([text]))
+
+
+def _hash(texts: Sequence[str] = ()) -> hashlib.blake2b:
+    return hashlib.blake2b(_folded("".join(texts)), digest_size=_DIGEST.itemsize)
+
+
+def _folded(text: str) -> bytes:
+    return "".join(unicodedata.normalize("NFKC", text).casefold().split()).encode(errors="replace")
+
+
+def _number(hashed: hashlib.blake2b) -> int:
+    return int.from_bytes(hashed.digest(), "little")

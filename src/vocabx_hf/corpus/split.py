@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from os import PathLike
 from typing import Any, TypeVar
@@ -11,11 +12,12 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from vocabx_hf.corpus.examples.example import Example
+from vocabx_hf.corpus.examples.example import Example, Transcript
 from vocabx_hf.corpus.examples.shapes import parse_example
 from vocabx_hf.corpus.reading.tally import NO_ANSWERS_ADVICE
 from vocabx_hf.corpus.rendering.document import Document
 from vocabx_hf.corpus.rendering.render import Renderer
+from vocabx_hf.corpus.rendering.roles import with_roles
 from vocabx_hf.corpus.store import DocumentStore
 from vocabx_hf.errors import VocabXError
 from vocabx_hf.progress import track
@@ -37,6 +39,10 @@ class Corpus:
     n_duplicates: int
     n_spelling_special: int
     """Examples whose own text spells a special token."""
+    markers: Sequence[str] = ()
+    """What sets prompts and answers off in texts that were rendered beforehand."""
+    guessed_marker: str = ""
+    """The one before the answers, if only its place suggested it."""
 
 
 def make_corpus(
@@ -45,8 +51,10 @@ def make_corpus(
     renderer: Renderer,
     seed: int,
     length: int | None = None,
+    marker: str | None = None,
 ) -> Corpus:
-    training = _Reading(examples, renderer, seed, "training", length)
+    """`marker` is the option `response_marker`."""
+    training = _Reading(examples, renderer, seed, "training", length, marker)
     if not training.has_answers:
         raise VocabXError(
             f"No training example has an answer, so nothing shows what the model writes. {NO_ANSWERS_ADVICE}"
@@ -56,10 +64,12 @@ def make_corpus(
         held_out = _held_out(documents)
         learning = documents[len(held_out) :]
     else:
-        evaluation = _Reading(eval_examples, renderer, seed, "evaluation", None)
+        evaluation = _Reading(eval_examples, renderer, seed, "evaluation", None, marker)
         learning, held_out = documents, evaluation.distinct[~np.isin(evaluation.digests, training.digests)]
+    n_duplicates = training.n_examples - len(documents)
+    markers = sorted(training.markers)
     return Corpus(
-        learning, held_out, training.n_examples, training.n_examples - len(documents), training.n_spelling_special
+        learning, held_out, training.n_examples, n_duplicates, training.n_spelling_special, markers, training.guessed
     )
 
 
@@ -88,7 +98,9 @@ def _held_out(documents: DocumentStore) -> DocumentStore:
 
 
 class _Reading:
-    def __init__(self, examples: Iterable[Any], renderer: Renderer, seed: int, name: str, length: int | None) -> None:
+    def __init__(
+        self, examples: Iterable[Any], renderer: Renderer, seed: int, name: str, length: int | None, marker: str | None
+    ) -> None:
         if isinstance(examples, (str, bytes, PathLike, Mapping)) or not isinstance(examples, Iterable):
             raise VocabXError(
                 f"The {name} data is a single {type(examples).__name__}. Pass an iterable of examples, such as "
@@ -96,9 +108,10 @@ class _Reading:
             )
         self.n_examples = self.n_spelling_special = 0
         self._digests, self._has_text, self.has_answers = bytearray(), False, False
-        store = DocumentStore.of(
-            self._render(track(_unbatched(examples), "Reading examples", length), renderer, seed, name)
-        )
+        self.markers: set[str] = set()
+        self.guessed = ""
+        parsed = _parsed(track(_unbatched(examples), "Reading examples", length), name)
+        store = DocumentStore.of(self._render(with_roles(parsed, renderer, marker), renderer, seed, name))
         if not self._has_text:
             raise VocabXError(
                 f"The {name} data is empty: it has no example with any text. Check the path and the split."
@@ -107,22 +120,38 @@ class _Reading:
         self.digests, firsts = np.unique(np.frombuffer(self._digests, "<u8"), return_index=True)
         self.distinct = store[firsts]
 
-    def _render(self, examples: Iterable[Any], renderer: Renderer, seed: int, name: str) -> Iterator[Document]:
+    def _render(self, examples: Iterable[Example], renderer: Renderer, seed: int, name: str) -> Iterator[Document]:
         for example in examples:
             self.n_examples += 1
-            try:
-                parsed = parse_example(example)
-                document = renderer.render(parsed)
-            except VocabXError as error:
-                raise VocabXError(f"Example {self.n_examples} of the {name} data: {error}") from error
+            with _naming(self.n_examples, name):
+                document = renderer.render(example)
             text = document.text
             self._digests += hashlib.blake2b(
                 " ".join((str(seed), text, *document.image_digests)).encode(), digest_size=8
             ).digest()
             self._has_text = self._has_text or bool(text.strip())
             self.has_answers = self.has_answers or document.is_plain or bool(document.answers())
-            self.n_spelling_special += renderer.spells_special_token(parsed)
+            if isinstance(example, Transcript):
+                self.markers.update(example.markers)
+                self.guessed = example.markers[-1] if example.is_guessed else self.guessed
+            else:
+                self.n_spelling_special += renderer.spells_special_token(example)
             yield document
+
+
+def _parsed(rows: Iterable[Any], name: str) -> Iterator[Example]:
+    for number, row in enumerate(rows, 1):
+        with _naming(number, name):
+            example = parse_example(row)
+        yield example
+
+
+@contextmanager
+def _naming(number: int, name: str) -> Iterator[None]:
+    try:
+        yield
+    except VocabXError as error:
+        raise VocabXError(f"Example {number} of the {name} data: {error}") from error
 
 
 def _unbatched(examples: Iterable[Any]) -> Iterator[Any]:

@@ -17,7 +17,6 @@ from vocabx_hf.model.loading import load_model
 from vocabx_hf.model.merging import check_mergeable
 from vocabx_hf.model.remap import swap_metadata
 from vocabx_hf.model.seal import accept_seal
-from vocabx_hf.progress import warn
 from vocabx_hf.publish.verify import assert_valid
 from vocabx_hf.tokenizer.adapted import replace_in_place
 from vocabx_hf.tokenizer.loading import load_tokenizer, reading, stored_report
@@ -39,8 +38,6 @@ def export(request: ExportRequest) -> None:
         del model
         gc.collect()
         assert_valid(draft)
-    if (request.folder / "trainer_state.json").exists():
-        warn(f"a checkpoint's head is not calibrated yet. Run: vocabx calibrate {request.output} --data DATA")
 
 
 def _merge(model: Model, tokenizer: FastTokenizer, folder: str, draft: Path) -> None:

@@ -12,7 +12,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from vocabx_hf.errors import VocabXError, first_line
-from vocabx_hf.folders import PAGE_FILE, REPORT_FILE, beside, has_weights, holds_trained_model
+from vocabx_hf.folders import REPORT_FILE, beside, has_weights, holds_trained_model
 from vocabx_hf.folders.writing import clear_drafts, must_stay, replacing
 
 
@@ -38,7 +38,7 @@ def staged(output: Path, overwrite: bool = False, *, makes_model: bool = True) -
             try:
                 yield draft
             except BaseException as error:
-                if not (has_weights(draft) and (draft / PAGE_FILE).exists()):
+                if not (has_weights(draft) and (draft / "tokenizer.json").exists()):
                     raise
                 kept = set_beside(draft, output, "unfinished")
                 raise VocabXError(f"{first_line(error)}. The model as it was saved is in {kept}.") from error

@@ -81,6 +81,11 @@ def clear_drafts(output: Path) -> None:
                 shutil.rmtree(scratch, ignore_errors=True)
 
 
+def can_write(folder: Path) -> bool:
+    """Whether the folder could be made, if it is not there yet."""
+    return os.access(folder if folder.exists() else _nearest_parent(folder), os.W_OK)
+
+
 def must_stay(output: Path) -> bool:
     """Whether the folder itself cannot be exchanged for another."""
     return Path.cwd().is_relative_to(output) or os.path.ismount(output)

@@ -11,6 +11,8 @@ from os.path import commonprefix
 from typing import Any
 
 import torch
+from transformers import DynamicCache, StoppingCriteria, StoppingCriteriaList
+from transformers.cache_utils import DynamicLayer
 
 from vocabx_hf.corpus.examples.example import Example
 from vocabx_hf.corpus.examples.images import Picture, encode_with_images
@@ -23,7 +25,14 @@ from vocabx_hf.model.head import on_device
 from vocabx_hf.progress import track
 from vocabx_hf.tokenizer.loading import tokenizer_of
 
-_BATCH, _FIRST_ROOM, _SCORED_AT_ONCE = 32, 32, 512
+# Beyond about this many rows, a step takes longer in proportion.
+_BATCH_ROWS = 128
+# This bounds a batch's cache, which takes 10 GB for a model of 8B parameters. A batch that does not fit is halved.
+_BATCH_TOKENS = 1 << 16
+# Dropping rows copies the cache, so it waits until this share have finished.
+_FINISHED_SHARE = 0.25
+# The logits of this many positions are held in float32 at once.
+_SCORED_AT_ONCE = 512
 # The model's own distribution, whatever its folder asks for.
 _SAMPLING: dict[str, Any] = {"do_sample": True, "temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": None}
 
@@ -65,11 +74,7 @@ def generate_answers(model: Model, processor: Processor, turns: Sequence[Example
 def complete(
     model: Model, processor: Processor, questions: Sequence[Question], limit: int, sample: bool = False
 ) -> list[Answer]:
-    """An answer to each question, with no reference.
-
-    A batch lasts as long as its longest answer. So each first gets the room that its reference needs, and those
-    that go on are batched again, with twice as much each time.
-    """
+    """An answer to each question, with no reference. Prompts of like length are batched together."""
     tokenizer = tokenizer_of(processor)
     stops, settings = stop_ids(model, tokenizer), _SAMPLING if sample else {}
     asked = [tokenizer.encode(each.prompt, add_special_tokens=not each.is_chat, verbose=False) for each in questions]
@@ -84,20 +89,17 @@ def complete(
         inputs = encode_with_images(processor, [questions[i].prompt], [questions[i].images])
         (written[i],) = generate_from_inputs(model, inputs, stops, limit, **settings)
 
-    limits = [0 if each.images else min(limit, context - len(ids)) for each, ids in zip(questions, asked, strict=True)]
-    wanted = [len(tokenizer.tokenize(each.reference)) + 1 if each.reference else _FIRST_ROOM for each in questions]
-    label = "Answering"
-    while left := [i for i, ids in enumerate(written) if len(ids) < limits[i] and not (ids and ids[-1] in stops)]:
-        room = {i: min(wanted[i], limits[i] - len(written[i])) for i in left}
-        left.sort(key=lambda i: (room[i], len(asked[i])))
-        batches = [left[first : first + _BATCH] for first in range(0, len(left), _BATCH)]
-        for batch in track(batches, label, len(batches)):
-            so_far = [asked[i] + written[i] for i in batch]
-            n_tokens = min(room[batch[-1]], context - max(map(len, so_far)))
-            answer = partial(generate, model, stops=stops, limit=n_tokens, **settings)
-            for i, ids in zip(batch, backing_off(answer, so_far), strict=True):
-                written[i] = (written[i] + ids)[: limits[i]]
-        wanted, label = [max(len(ids), _FIRST_ROOM) for ids in written], "Finishing"
+    left = sorted((i for i, question in enumerate(questions) if not question.images), key=lambda i: len(asked[i]))
+    batches = []
+    while left:  # The longest go first, so that a lack of memory shows at once.
+        size = min(max(_BATCH_TOKENS // (len(asked[left[-1]]) + limit), 1), _BATCH_ROWS)
+        batches.append(left[-size:])
+        del left[-size:]
+    for batch in track(batches, "Answering", len(batches)):
+        n_tokens = min(limit, context - len(asked[batch[-1]]))
+        answer = partial(generate, model, stops=stops, limit=n_tokens, **settings)
+        for i, ids in zip(batch, backing_off(answer, [asked[i] for i in batch]), strict=True):
+            written[i] = ids
     return [
         Answer("", _text(tokenizer, prompt, ids[:-1] if ids[-1] in stops else ids), ids, ids[-1] in stops)
         for prompt, ids in zip(asked, written, strict=True)
@@ -117,8 +119,47 @@ def stop_ids(model: Model, tokenizer: FastTokenizer) -> list[int]:
 def generate(
     model: Model, prompts: Sequence[list[int]], stops: list[int], limit: int, **settings: Any
 ) -> list[list[int]]:
-    """Each prompt's answer, up to and with the token that stopped it."""
-    return generate_from_inputs(model, left_padded(prompts, stops[0]), stops, limit, **settings)
+    """Each prompt's answer, up to and with the token that stopped it. Finished rows are dropped as it goes."""
+    written: list[list[int]] = [[] for _ in prompts]
+    live, inputs = list(range(len(prompts))), left_padded(prompts, stops[0])
+    pause = StoppingCriteriaList([_Pause(stops)])
+    while live:
+        width, room = inputs["input_ids"].shape[1], limit - len(written[live[0]])
+        output = _generate(model, inputs, stops, room, stopping_criteria=pause, **settings)
+        ids = output.sequences.cpu()
+        for i, row in zip(live, ids[:, width:].tolist(), strict=True):
+            written[i] += _up_to_stop(row, stops)
+
+        going = [row for row, i in enumerate(live) if written[i][-1] not in stops and len(written[i]) < limit]
+        live = [live[row] for row in going]
+        mask = torch.nn.functional.pad(inputs["attention_mask"], (0, ids.shape[1] - width), value=1)
+        inputs = {"input_ids": ids[going], "attention_mask": mask[going], **_cache_of(output, going)}
+    return written
+
+
+class _Pause(StoppingCriteria):
+    """Stops a batch once enough of its rows have finished. They are then padded with a stop token."""
+
+    def __init__(self, stops: list[int]) -> None:
+        self._stops = torch.tensor(stops)
+
+    def __call__(self, input_ids: torch.Tensor, scores: Any, **_: Any) -> torch.Tensor:
+        finished = torch.isin(input_ids[:, -1], self._stops.to(input_ids.device))
+        return (finished.float().mean() >= _FINISHED_SHARE).expand(len(input_ids))
+
+
+def _cache_of(output: Any, rows: list[int]) -> dict[str, Any]:
+    """Nothing for any but a plain cache of keys and values. The rows are then read again."""
+    # Its name differs between releases.
+    for name, cache in output.items():
+        if rows and type(cache) is DynamicCache and all(type(layer) is DynamicLayer for layer in cache.layers):
+            cache.batch_select_indices(torch.tensor(rows))
+            return {name: cache}
+    return {}
+
+
+def _up_to_stop(ids: list[int], stops: list[int]) -> list[int]:
+    return ids[: next((n for n, i in enumerate(ids, 1) if i in stops), None)]
 
 
 def left_padded(prompts: Sequence[list[int]], pad_id: int) -> dict[str, torch.Tensor]:
@@ -128,23 +169,27 @@ def left_padded(prompts: Sequence[list[int]], pad_id: int) -> dict[str, torch.Te
     return {"input_ids": torch.tensor(ids), "attention_mask": torch.tensor(mask)}
 
 
-@torch.no_grad()
 def generate_from_inputs(
     model: Model, inputs: Mapping[str, Any], stops: list[int], limit: int, **settings: Any
 ) -> list[list[int]]:
+    """`generate` for one static batch, which may hold images."""
+    ids = _generate(model, inputs, stops, limit, **settings).sequences
+    return [_up_to_stop(row, stops) for row in ids[:, inputs["input_ids"].shape[1] :].tolist()]
+
+
+@torch.no_grad()
+def _generate(model: Model, inputs: Mapping[str, Any], stops: list[int], limit: int, **settings: Any) -> Any:
     with attention_for_any_shape():
-        output = model.eval().generate(
+        return model.eval().generate(
             **on_device(inputs, model),
             max_new_tokens=limit,
             repetition_penalty=1.0,
             use_cache=True,
             eos_token_id=stops,
             pad_token_id=stops[0],
+            return_dict_in_generate=True,
             **{"do_sample": False, **settings},
         )
-    width = inputs["input_ids"].shape[1]
-    answers = output[:, width:].tolist()
-    return [answer[: next((n for n, i in enumerate(answer, 1) if i in stops), limit)] for answer in answers]
 
 
 @torch.no_grad()

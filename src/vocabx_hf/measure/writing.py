@@ -32,8 +32,12 @@ def repeats_a_phrase(text: str) -> bool:
     >>> repeats_a_phrase("It is a pub that serves a pub that serves food."), repeats_a_phrase("It is a pub. It is.")
     (True, False)
     """
+    return n_repeated_phrases(text) > 0
+
+
+def n_repeated_phrases(text: str) -> int:
     phrases = list(_phrases(text, _PHRASE))
-    return len(set(phrases)) < len(phrases)
+    return len(phrases) - len(set(phrases))
 
 
 def _phrases(text: str, length: int) -> Iterator[tuple[str, ...]]:

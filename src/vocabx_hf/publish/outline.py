@@ -15,7 +15,7 @@ from vocabx_hf.report import Report, printable, saving, sections
 SOURCES = {
     "subword": "Subwords", "word": "Macros: long words", "line": "Macros: lines", "sentence": "Macros: sentences",
     "expression": "Macros: expressions", "structure": "Macros: structures", "phrase": "Phrases",
-    "decision": "Decision tokens",
+    "decision": "Decision tokens", "tail": "Endings of prefills",
     "head": "Smaller LM head", "cuts_and_pruning": "Boundaries and pruning",
     "fixed_system": "Fixed system prompt and tools",
 }  # fmt: skip

@@ -39,7 +39,7 @@ def _sources(report: Report, figure: Figure) -> None:
     points = sorted((point, name) for name, point in report.sources["points"].items() if point)
     axes = figure.add_subplot()
     colours = [GREY if name == "fixed_system" or point < 0 else BLUE for point, name in points]
-    bars = axes.barh([SOURCES[name] for _, name in points], [point for point, _ in points], color=colours)
+    bars = axes.barh([SOURCES.get(name, name) for _, name in points], [point for point, _ in points], color=colours)
     for bar, (point, _) in zip(bars, points, strict=True):
         axes.text(max(point, 0), bar.get_y() + bar.get_height() / 2, f" {point:.1%}", va="center")
     axes.margins(x=0.15)

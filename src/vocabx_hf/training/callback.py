@@ -34,12 +34,16 @@ from vocabx_hf.training.trainer import attach
 class VocabXCallback(TrainerCallback):
     """Learns a vocabulary from the trainer's examples, swaps it in, and leaves the trained model in `output_dir`.
 
+    Where the answers hold prose, it fine-tunes as usual first, and then trains the new vocabulary on that model's
+    own answers. The first stage is kept beside `output_dir`, as the control.
+
     Args:
         config: The options. Keywords such as `vocab_size=` are laid over it.
         example: A text for the report to show, split both ways.
-        teacher: A fine-tuned model with the base's vocabulary, or its folder or Hub id, to distil from. The default
-            preset is then "distill", which compresses free text too.
-        teacher_cache: A folder. The teacher's outputs are computed into it before training, and its memory is freed.
+        teacher: A model that is fine-tuned already, or its folder or Hub id. It stands in for the first stage: the
+            script trains on its answers. The default preset is then "distill".
+        teacher_cache: A folder for the teacher's answers, which later runs read. By default it is beside the output.
+        prompts: More prompts for the model to answer itself, such as logs: a list, a data set or a file's name.
 
     Example:
         SFTTrainer(model=model, train_dataset=examples, callbacks=[VocabXCallback()]).train()
@@ -52,9 +56,10 @@ class VocabXCallback(TrainerCallback):
         example: str | None = None,
         teacher: Any = None,
         teacher_cache: str | os.PathLike[str] | None = None,
+        prompts: Any = None,
         **options: Any,
     ) -> None:
-        self._settings = Settings.of(config, example, teacher, teacher_cache, **options)
+        self._settings = Settings.of(config, example, teacher, teacher_cache, prompts, **options)
         self._swap: Swap | None = None
         self._swapped: WeakSet[Any] = WeakSet()
         self._trainers: WeakSet[Any] = WeakSet()

@@ -17,7 +17,7 @@ from vocabx_hf.hints import AnyTrainer, FastTokenizer
 from vocabx_hf.tokenizer.loading import holds_ids
 from vocabx_hf.training import upstream
 
-_MARKER_NAME = re.compile(r"marker|template|response|instruction|answer|assistant|header|_ids$", re.IGNORECASE)
+_MARKER_NAME = re.compile(r"marker|template|response|instruction|answer|assistant|header", re.IGNORECASE)
 _CHECKED_EXAMPLES = 256
 
 
@@ -29,26 +29,20 @@ class Marker:
 
 
 def find_markers(collator: Any, tokenizer: FastTokenizer, texts: Sequence[str]) -> list[Marker]:
-    """The texts and the ids that a collator holds, if they are named like markers or occur in `texts`."""
+    """The texts and the ids that a collator holds under a marker's name, and that occur in `texts`."""
     markers = []
-    for name, value, store in _variables(collator):
+    for name, value, store in _attributes(collator):
+        if not _MARKER_NAME.search(name) or holds_ids(name):
+            continue
         ids = value.tolist() if isinstance(value, torch.Tensor) and value.ndim == 1 else value
         if isinstance(value, str):
-            text, store_ids = value, None
+            marker = Marker(value)
         elif isinstance(ids, (list, tuple)) and all(type(i) is int and 0 <= i < len(tokenizer) for i in ids):
-            text, store_ids = (
-                tokenizer.backend_tokenizer.decode(ids, False),
-                functools.partial(_store_ids, value, store),
-            )
+            marker = Marker(tokenizer.backend_tokenizer.decode(ids, False), functools.partial(_store_ids, value, store))
         else:
             continue
-        occurs, is_named = any(text in each for each in texts), bool(_MARKER_NAME.search(name))
-        if store_ids:
-            is_marker = (is_named or (occurs and len(ids) > 1)) and not holds_ids(name)
-        else:
-            is_marker = occurs and (is_named or not text.isidentifier())  # Not a column's name, or a setting.
-        if text and is_marker:
-            markers.append(Marker(text, store_ids))
+        if marker.text and any(marker.text in text for text in texts):
+            markers.append(marker)
     return markers
 
 
@@ -82,27 +76,12 @@ def _store_ids(old: Any, store: Callable[[Any], None], ids: list[int]) -> None:
         store(old.new_tensor(ids) if isinstance(old, torch.Tensor) else tuple(ids))
 
 
-def _variables(collator: Any) -> Iterator[tuple[str, Any, Callable[[Any], None]]]:
-    """(name, value, setter) of an object's attributes, and of the variables that its code can see."""
-    namespace = getattr(collator, "__dict__", {})
+def _attributes(collator: Any) -> Iterator[tuple[str, Any, Callable[[Any], None]]]:
+    """(name, value, setter) of what a collator holds openly: an object's attributes, or a partial's keywords."""
     if isinstance(collator, functools.partial):
-        namespace = collator.keywords
-        yield from _variables(collator.func)
-    elif inspect.ismethod(collator):
-        yield from _variables(collator.__self__)
-    elif inspect.isfunction(collator):
-        for name, cell in zip(collator.__code__.co_freevars, collator.__closure__ or (), strict=True):
-            yield name, cell.cell_contents, functools.partial(setattr, cell, "cell_contents")
-        for name in sorted(_global_names(collator.__code__) & collator.__globals__.keys()):
-            yield name, collator.__globals__[name], functools.partial(collator.__globals__.__setitem__, name)
-    elif collator is not None:
-        yield from _variables(type(collator).__call__) if inspect.isfunction(type(collator).__call__) else ()
-        for name, value in vars(type(collator)).items():
-            if name not in namespace and not name.startswith("__"):
-                yield name, value, functools.partial(setattr, collator, name)
-    for name, value in namespace.items():
-        yield name, value, functools.partial(namespace.__setitem__, name)
-
-
-def _global_names(code: Any) -> set[str]:
-    return set(code.co_names).union(*(_global_names(inner) for inner in code.co_consts if inspect.iscode(inner)))
+        keywords = collator.keywords
+        yield from ((name, value, functools.partial(keywords.__setitem__, name)) for name, value in keywords.items())
+        return
+    holder = collator.__self__ if inspect.ismethod(collator) else collator
+    for name, value in {**vars(type(holder)), **getattr(holder, "__dict__", {})}.items():
+        yield name, value, functools.partial(setattr, holder, name)

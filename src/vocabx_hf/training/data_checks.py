@@ -16,7 +16,7 @@ from typing import Any
 
 from vocabx_hf.corpus.examples.example import Chat, Example, Pair
 from vocabx_hf.corpus.examples.shapes import parse_example
-from vocabx_hf.corpus.examples.values import from_arrow, parsed
+from vocabx_hf.corpus.examples.values import as_flag, from_arrow, parsed
 from vocabx_hf.corpus.reading.sources import with_encoded_images
 from vocabx_hf.corpus.reading.tally import Tally
 from vocabx_hf.corpus.rendering.render import Renderer
@@ -30,6 +30,7 @@ from vocabx_hf.training.inputs import TrainerInputs
 
 # A stream may have no end, so only its start is checked.
 _N_STREAMED = 1_000
+_UNWANTED = "`kto_tag` marks its answer as unwanted, and TRL would train on it. Filter such rows out."
 _COLUMN_ADVICE = "To train on others, rename them `prompt` and `completion`, or pass formatting_func=."
 _FORM_ADVICE = (
     "Give the trainer `messages`, or `prompt` and `completion`, with a `role` and a `content` in each message; or "
@@ -43,10 +44,22 @@ def check_examples(inputs: TrainerInputs) -> None:
     if formatting := inputs.formatting_func:
         first_text = next(map(formatting, inputs.train_dataset), None)
         notices = list(checker.bos_notices(first_text))
+        _check_none_is_unwanted(inputs.train_dataset)
     else:
         notices = [notice for name, data_set in _data_sets(inputs) for notice in checker.check(data_set, name)]
     for notice in dict.fromkeys(notices):
         say(notice)
+
+
+def _check_none_is_unwanted(data_set: DataSet) -> None:
+    """For rows that only a `formatting_func` can read. A `label` there is most often the class that it writes out."""
+    for number, row in enumerate(_checked_rows(data_set), 1):
+        if as_flag(row.get("kto_tag")) is False:
+            raise VocabXError(f"Example {number} of the training data: {_UNWANTED}")
+
+
+def _checked_rows(data_set: DataSet) -> Iterator[Any]:
+    return islice(with_encoded_images(data_set), None if isinstance(data_set, Sized) else _N_STREAMED)
 
 
 def warn_of_unlabelled(trainer: AnyTrainer, inputs: TrainerInputs) -> None:
@@ -87,9 +100,8 @@ class _Checker:
     def check(self, data_set: DataSet, name: str) -> Iterator[str]:
         """Yields the notices."""
         features = getattr(data_set, "features", None)
-        rows = islice(with_encoded_images(data_set), None if isinstance(data_set, Sized) else _N_STREAMED)
         tally, n_empty, has_chats = Tally(), 0, False
-        for number, row in enumerate(rows, 1):
+        for number, row in enumerate(_checked_rows(data_set), 1):
             try:
                 example = self._parsed(from_arrow(dict(row), features and features.arrow_schema))
                 self._check_row(row, example)
@@ -126,9 +138,7 @@ class _Checker:
 
     def _check_row(self, row: Mapping[str, Any], example: Example) -> None:
         if example.is_unwanted:
-            raise VocabXError(
-                "`kto_tag` marks its answer as unwanted, and TRL would train on it. Filter such rows out."
-            )
+            raise VocabXError(_UNWANTED)
         if example.is_preferred:
             raise VocabXError("It is a preference pair, which SFTTrainer does not read. Name `chosen` `completion`.")
         if isinstance(example, Pair):

@@ -14,11 +14,14 @@ from vocabx_hf.corpus.split import MAX_HELD_OUT
 from vocabx_hf.errors import VocabXError
 from vocabx_hf.hints import DataSet
 from vocabx_hf.training.inputs import TrainerInputs
+from vocabx_hf.training.stages.plan import MAX_ANSWERED
 
 # A stream may have no end, so the vocabulary is learnt from its start.
 MAX_STREAMED_EXAMPLES = 100_000
 MAX_STREAMED_CHARACTERS = 100_000_000
 MAX_SCORED_EXAMPLES = 100
+# A model answers at least this many of its examples itself, since fewer show too few phrases.
+_MIN_ANSWERED_EXAMPLES = 1_000
 
 
 def check_untokenized(inputs: TrainerInputs) -> None:
@@ -66,6 +69,15 @@ def sampled_examples(inputs: TrainerInputs, n_examples: int) -> list[Example]:
     if hasattr(data_set, "select") and len(data_set) > n_examples:
         data_set = data_set.select(random.Random(0).sample(range(len(data_set)), n_examples))
     return list(islice(_examples(data_set, inputs), n_examples))
+
+
+def n_examples_to_answer(inputs: TrainerInputs) -> int:
+    """No more than the first stage trains on, if `max_steps` ends that early."""
+    args = inputs.args
+    if args.max_steps <= 0 or args.packing:
+        return MAX_ANSWERED
+    n_trained_on = args.max_steps * args.train_batch_size * args.gradient_accumulation_steps * args.world_size
+    return min(max(n_trained_on, _MIN_ANSWERED_EXAMPLES), MAX_ANSWERED)
 
 
 def evaluation_examples(inputs: TrainerInputs) -> list[Example] | None:

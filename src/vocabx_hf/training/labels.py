@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-import math
+import sys
+from bisect import bisect_left
 from collections.abc import Sequence
+from functools import partial
 from itertools import groupby
 from typing import Any
 
@@ -20,6 +22,18 @@ from vocabx_hf.progress import warn
 from vocabx_hf.tokenizer.loading import tokenizer_of
 
 _NO_LABEL = -100
+
+
+def training_data(examples: Sequence[Example], processor: Processor, max_length: int | None) -> tuple[Dataset, Any]:
+    """A data set for a trainer, and the collator that it needs, if any. Images are decoded a batch at a time."""
+    if any(example.pictures for example in examples):
+        numbers = Dataset.from_dict({"number": range(len(examples))})
+        return numbers, partial(_collate_by_number, Labeller(processor), examples)
+    return tokenize_examples(examples, tokenizer_of(processor), max_length or sys.maxsize), None
+
+
+def _collate_by_number(labeller: Labeller, examples: Sequence[Example], rows: list[dict[str, int]]) -> dict[str, Any]:
+    return labeller([examples[row["number"]] for row in rows])
 
 
 def tokenize_examples(examples: Sequence[Example], tokenizer: FastTokenizer, max_length: int) -> Dataset:
@@ -73,32 +87,6 @@ class Labeller:
             name: pad_sequence(list(map(torch.tensor, each)), True, filler) for name, (each, filler) in rows.items()
         }
 
-    def batches(self, examples: Sequence[Example], labels_each: int, labels_in_all: int) -> list[list[Example]]:
-        """The first examples, up to `labels_in_all` labels, grouped by length so that little is padding.
-
-        A batch has at most `max_length` tokens and `labels_each` labels. An example with more labels is a batch of its
-        own, and counts for that many. So is one with images.
-        """
-        sized, n_taken = [], 0
-        for example in examples:
-            labels = labelled_ids(example, self._tokenizer, self._renderer)[2][-(self._max_length or 0) :]
-            n_labels = min(sum(label != _NO_LABEL for label in labels[1:]), labels_each)
-            if n_labels:
-                sized.append((len(labels), n_labels, example))
-            n_taken += n_labels
-            if n_taken >= labels_in_all:
-                break
-
-        batches: list[list[Example]] = []
-        room = 0
-        for length, n_labels, example in sorted(sized, key=lambda each: each[0]):
-            if example.pictures or n_labels > room or length * (len(batches[-1]) + 1) > (self._max_length or math.inf):
-                batches.append([])
-                room = labels_each
-            batches[-1].append(example)
-            room = 0 if example.pictures else room - n_labels
-        return batches
-
     def _with_images(
         self, examples: Sequence[Example], texts: Sequence[str], ids: Sequence[list[int]], labels: Sequence[list[int]]
     ) -> dict[str, torch.Tensor]:
@@ -138,10 +126,11 @@ def labelled_ids(example: Example, tokenizer: FastTokenizer, renderer: Renderer)
     if document.is_plain:
         return text + ending, ids, ids
     # A token that ends a turn may take the line break after it, and so reach past the answer.
-    labels = [
-        i if any(start < right and min(left + 1, right) <= end for start, end in answers) else _NO_LABEL
-        for i, (left, right) in zip(ids, offsets, strict=True)
-    ]
+    starts, labels = [start for start, _ in answers], []
+    for i, (left, right) in zip(ids, offsets, strict=True):
+        n_begun = bisect_left(starts, right)
+        is_written = n_begun and min(left + 1, right) <= answers[n_begun - 1][1]
+        labels.append(i if is_written else _NO_LABEL)
     if answers and not chat:  # The tokenizer's own EOS has no place in the text.
         labels[-1] = ids[-1]
     if example.is_unfinished and (written := [at for at, label in enumerate(labels) if label != _NO_LABEL]):

@@ -3,10 +3,15 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Sequence, Sized
+import os
+from collections.abc import Callable, Iterable, Sequence, Sized
 from dataclasses import dataclass, field, fields
+from functools import partial
 from itertools import islice
+from pathlib import Path
 from typing import Any
+
+import torch
 
 from vocabx_hf.corpus.examples.example import Example
 from vocabx_hf.corpus.rendering.image_tokens import image_tokens_per_example
@@ -34,18 +39,18 @@ from vocabx_hf.tokenizer.vocabulary import Vocabulary
 from vocabx_hf.training import checks, loading
 from vocabx_hf.training.collators import Marker, find_markers, update_markers
 from vocabx_hf.training.data_checks import check_examples, warn_of_unlabelled
-from vocabx_hf.training.distillation.teacher import Teacher
 from vocabx_hf.training.distributed.processes import run_on_main, say
 from vocabx_hf.training.embeddings import lora
-from vocabx_hf.training.embeddings.head_calibration import MAX_EXAMPLES, n_examples_for
 from vocabx_hf.training.examples import (
     check_untokenized,
     evaluation_examples,
+    n_examples_to_answer,
     sampled_examples,
     scored_examples,
     training_examples,
 )
 from vocabx_hf.training.inputs import TrainerInputs
+from vocabx_hf.training.stages.plan import N_SAMPLED, Learn, Plan, for_given_answers, read_prompts, takes_two_stages
 from vocabx_hf.vocabulary.drift import measure_drift
 from vocabx_hf.vocabulary.learner import BaseModel, Learner
 from vocabx_hf.vocabulary.trainer import learn_vocabulary
@@ -76,9 +81,11 @@ class Swap:
     access: dict[str, Any] = field(default_factory=dict)
     """The revision and the token for the base's repo."""
     request: lora.EmbeddingRequest = field(default_factory=lora.EmbeddingRequest)
-    teacher: Teacher | None = None
-    calibration: Sequence[Example] = ()
-    """The training examples that the head is calibrated on."""
+    plan: Plan | None = None
+    """For a run in two stages. The vocabulary is then the base's, until `train` swaps it."""
+    disabled_steps: Sequence[str] = ()
+    probed: Sequence[Example] = ()
+    """Training examples, on the first of which the new embeddings' rate is measured."""
     scored: Sequence[Example] = ()
     """The evaluation examples that the trained model is scored on."""
     seen: SeenPrompts = field(default_factory=SeenPrompts)
@@ -93,6 +100,7 @@ class Settings:
     example: str | None = None
     teacher: Any = None
     teacher_cache: Any = None
+    prompts: Any = None
 
     @classmethod
     def of(
@@ -101,12 +109,17 @@ class Settings:
         example: str | None = None,
         teacher: Any = None,
         teacher_cache: Any = None,
+        prompts: Any = None,
         **options: Any,
     ) -> Settings:
         config = VocabXConfig.resolve(config, options)
         if teacher is None and teacher_cache is not None:
-            raise VocabXError("teacher_cache= holds a teacher's outputs. Pass teacher= too.")
-        return cls(config if teacher is None else config.for_a_teacher(), example, teacher, teacher_cache)
+            raise VocabXError("teacher_cache= holds a teacher's answers. Pass teacher= too.")
+        if not isinstance(teacher, (type(None), str, os.PathLike, torch.nn.Module)):
+            raise VocabXError(f"teacher is a {type(teacher).__name__}. Pass a model, or its folder or Hub id.")
+        if teacher is not None and (config.own_answers is False or config.method == CONTROL):
+            raise VocabXError("With own_answers=False or method='none', the teacher would go unused. Leave it out.")
+        return cls(config if teacher is None else config.for_a_teacher(), example, teacher, teacher_cache, prompts)
 
 
 def make_trainer(
@@ -134,19 +147,15 @@ def make_trainer(
     request = lora.request_of_wrapped(model) if model is not unwrapped(model) else lora.EmbeddingRequest()
     if inputs.peft_config is not None:
         inputs.peft_config, request = lora.split_config(inputs.peft_config, model, tokenizer)
-    teacher = None
-    if settings.teacher is not None:
-        teacher = Teacher(settings.teacher, settings.teacher_cache, model, tokenizer, args.device)
+    sample = sampled_examples(inputs, N_SAMPLED)
     with reading(loading.name_of(model), **access):
         if adapted:
             swap = keep_vocabulary(model, tokenizer, settings.config)
             _measure_on_new_data(inputs, swap)
         else:
-            swap = _swap(inputs, tokenizer, settings.config, settings.example, request)
-    swap.access, swap.request, swap.teacher = access, request, teacher
-    data_set = inputs.train_dataset
-    n_examples = n_examples_for(len(data_set)) if isinstance(data_set, Sized) else MAX_EXAMPLES
-    swap.calibration = run_on_main(lambda: sampled_examples(inputs, n_examples))
+            swap = _swap(inputs, tokenizer, settings, request, sample)
+    swap.access, swap.request, swap.probed = access, request, sample
+    swap.disabled_steps = settings.config.disabled_steps
     renderer = Renderer(tokenizer_of(processor))
     seen = run_on_main(lambda: SeenPrompts.of(training_examples(inputs), renderer))
     swap.seen = seen | SeenPrompts.load(loading.name_of(model))
@@ -185,6 +194,26 @@ def install_vocabulary(
         replace_in_place(collators_own, new)
 
 
+def swap_in_trainer(trainer: AnyTrainer, swap: Swap, new: Vocabulary) -> None:
+    """The swap, in a trainer that was made with the base's vocabulary. Its data must be tokenized again."""
+    model, has_adapter = trainer.model, trainer.model is not unwrapped(trainer.model)
+    for name in ("eos_token", "pad_token"):  # The trainer may have set these.
+        setattr(new.tokenizer, name, getattr(swap.tokenizer, name))
+    if has_adapter:
+        lora.undo_train_embeddings(model)
+    install_vocabulary(model, trainer.processing_class, swap.tokenizer, new.tokenizer, trainer.data_collator)
+    update_markers(swap.before.markers if swap.before else (), swap.tokenizer)
+    if has_adapter:
+        lora.train_embeddings(trainer, swap.tokenizer, swap.request)
+    swap.report = new.report
+    _announce(new.report)
+
+
+def _announce(report: Report) -> None:
+    for message in (str(report), *report.warnings):
+        say(message)
+
+
 def keep_vocabulary(model: Model, tokenizer: FastTokenizer, config: VocabXConfig) -> Swap:
     """Go on with the vocabulary that an adapted model has."""
     name = loading.name_of(model)
@@ -193,14 +222,15 @@ def keep_vocabulary(model: Model, tokenizer: FastTokenizer, config: VocabXConfig
             f"method='none' trains a control, but {name or 'this model'} is adapted already, so the control would "
             "have the new vocabulary too. Train the control from the base model."
         )
-    ignored = [option.name for option in fields(config) if getattr(config, option.name) != option.default]
+    given = [option.name for option in fields(config) if getattr(config, option.name) != option.default]
+    ignored = [name for name in given if name != "disabled_steps"]
     kept = "is adapted" if is_adapted(tokenizer) else "is a control, with its base's vocabulary"
     unused = f" These options are ignored: {', '.join(ignored)}." if ignored else ""
     say(f"the model {kept} already, so the swap is skipped.{unused}")
     report = getattr(tokenizer, "vocabx_report", None) or stored_report(name)
     replace_in_place(tokenizer, tokenizer)
     tokenizer.vocabx_report = report
-    return Swap(tokenizer, report)
+    return Swap(tokenizer, report, disabled_steps=config.disabled_steps)
 
 
 def _measure_on_new_data(inputs: TrainerInputs, swap: Swap) -> None:
@@ -223,9 +253,9 @@ def _measure_on_new_data(inputs: TrainerInputs, swap: Swap) -> None:
 def _swap(
     inputs: TrainerInputs,
     tokenizer: FastTokenizer,
-    config: VocabXConfig,
-    example: str | None,
+    settings: Settings,
     request: lora.EmbeddingRequest,
+    sample: Sequence[Example],
 ) -> Swap:
     args, model, collator = inputs.args, inputs.model, inputs.data_collator
     added = loading.apply_chat_template_path(inputs)
@@ -239,7 +269,11 @@ def _swap(
             islice(training_examples(inputs), _EXAMPLES_WITH_MARKERS),
         )
         markers = find_markers(collator, tokenizer, [document.text for document in documents])
-    new = run_on_main(lambda: _learn(inputs, tokenizer, config, example, markers, request))
+    base = _base_model(inputs, tokenizer, request)
+    learn = partial(_learn, inputs, base, settings.example, sorted({marker.text for marker in markers}))
+    plan = _plan(inputs, settings, base, learn, sample)
+    config = settings.config.for_a_control() if plan else for_given_answers(settings.config)
+    new = run_on_main(lambda: learn(config, training_examples(inputs), evaluation_examples(inputs)))
 
     embeddings = [matrix.data.cpu() for matrix in embedding_parameters(model)]
     before = BeforeSwap(copy.copy(tokenizer), embeddings, inputs, markers)
@@ -249,8 +283,10 @@ def _swap(
     setattr(ours, MANIFEST_KEY, run_on_main(lambda: swap_metadata(ours)))
     update_markers(markers, tokenizer)
 
-    for message in (str(new.report), *new.report.warnings):
-        say(message)
+    if plan:
+        say("the vocabulary is swapped during train(), so the token ids will change then.")
+        return Swap(tokenizer, new.report, before, plan=plan)
+    _announce(new.report)
     if args.packing:
         say("with packing, fewer tokens make fewer steps in an epoch. Check warmup_steps, max_steps and save_steps.")
     for name in _MAY_HOLD_IDS:
@@ -259,14 +295,32 @@ def _swap(
     return Swap(tokenizer, new.report, before)
 
 
-def _learn(
-    inputs: TrainerInputs,
-    tokenizer: FastTokenizer,
-    config: VocabXConfig,
-    example: str | None,
-    markers: list[Marker],
-    request: lora.EmbeddingRequest,
-) -> Vocabulary:
+def _plan(
+    inputs: TrainerInputs, settings: Settings, base: BaseModel, learn: Learn, sample: Sequence[Example]
+) -> Plan | None:
+    """None for a run in one stage."""
+    config = settings.config
+    Learner(base, config)  # A bad option fails now.
+    is_stream = not isinstance(inputs.train_dataset, Sized)
+    obstacle = "the data is a stream" if is_stream and settings.teacher is None else ""
+    has_prompts = settings.prompts is not None
+    if not (settings.teacher is not None or takes_two_stages(sample, base, config, has_prompts, obstacle)):
+        return None
+    return Plan(
+        config,
+        learn,
+        base,
+        sampled_examples(inputs, n_examples_to_answer(inputs)),
+        Path(inputs.args.output_dir),
+        evaluation_examples(inputs) or (),
+        read_prompts(settings.prompts, like=sample),
+        teacher=settings.teacher,
+        cache=settings.teacher_cache and Path(settings.teacher_cache),
+    )
+
+
+def _base_model(inputs: TrainerInputs, tokenizer: FastTokenizer, request: lora.EmbeddingRequest) -> BaseModel:
+    """With a copy of the tokenizer, which the swap will change in place."""
     args, model = inputs.args, unwrapped(inputs.model)
     named = [
         tokenizer.convert_tokens_to_ids(token) for token in (args.eos_token, getattr(args, "pad_token", None)) if token
@@ -275,8 +329,18 @@ def _learn(
     model_config = {**model.config.to_dict(), "generation": model.generation_config.to_dict(), "named_token_id": named}
     template = getattr(inputs.processing_class, "chat_template", None)
     template = None if template == tokenizer.chat_template else template
-    learner = Learner(BaseModel.load(tokenizer, template, model_config), config)
-    texts = sorted({marker.text for marker in markers})
+    return BaseModel.load(copy.copy(tokenizer), template, model_config)
+
+
+def _learn(
+    inputs: TrainerInputs,
+    base: BaseModel,
+    shown_text: str | None,
+    markers: Sequence[str],
+    config: VocabXConfig,
+    examples: Iterable[Example],
+    measured: Iterable[Example] | None,
+) -> Vocabulary:
     n_image_tokens = image_tokens_per_example(inputs.processing_class, training_examples(inputs))
-    examples = training_examples(inputs), evaluation_examples(inputs)
-    return learn_vocabulary(learner, *examples, example, markers=texts, n_image_tokens=n_image_tokens)
+    learner = Learner(base, config)
+    return learn_vocabulary(learner, examples, measured, shown_text, markers=markers, n_image_tokens=n_image_tokens)

@@ -158,7 +158,8 @@ class Learner:
         protections = find_protections(sample, base, config)
         boundaries = plan_boundaries(base, [*headers, *(Header(text, False) for text in markers)], protections.keys)
         builders: list[LatticeBuilder] = []
-        marker = SpanTagger(protections, config.rules.is_for_training, base.space_joins_digits, dated)
+        own_answers = config.own_answers is not False
+        marker = SpanTagger(protections, config.rules.is_for_training, base.space_joins_digits, dated, own_answers)
 
         def new_builder(atomiser: Atomiser) -> LatticeBuilder:
             builders.append(LatticeBuilder(base, boundaries, marker, config, documents.n_bytes, atomiser))

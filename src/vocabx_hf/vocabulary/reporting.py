@@ -15,7 +15,7 @@ from vocabx_hf.corpus.store import DocumentStore
 from vocabx_hf.options import VocabXConfig
 from vocabx_hf.prices import ROLES, ModelShape, cost, head_factor
 from vocabx_hf.registry import CONTROL
-from vocabx_hf.report import ListedToken, Report, saving, sections
+from vocabx_hf.report import ListedToken, Report, saving, sections, visible
 from vocabx_hf.tokenizer.checks import split_text
 from vocabx_hf.tokenizer.loading import describe_base, untruncated
 from vocabx_hf.tokenizer.manifest import manifest_of
@@ -215,6 +215,11 @@ class Reporter:
                 f"`tokenizers` cannot run this method's own encoder, so the file holds the closest that it can. In "
                 f"{data}, the file gives {counts.after.total():,} tokens and the method's own {n_own:,}: a difference "
                 f"of {counts.after.total() / n_own - 1:+.2%}."
+            )
+        if marker := self.corpus.guessed_marker:
+            warnings.append(
+                f"The answers are taken to start after {visible(marker)}, which nearly every text has. If they start "
+                "elsewhere, pass response_marker=; if the texts have no prompts, pass an empty one."
             )
         if self.corpus.n_spelling_special:
             warnings.append(

@@ -91,7 +91,7 @@ def learn_vocabulary(
         return _prebuilt(learner.model, learner.config.vocabulary, learner.config)
     renderer = Renderer(learner.model.tokenizer)
     length = len(examples) if length is None and isinstance(examples, Sized) else length
-    corpus = make_corpus(examples, eval_examples, renderer, learner.config.seed, length)
+    corpus = make_corpus(examples, eval_examples, renderer, learner.config.seed, length, learner.config.response_marker)
     return learn_from_corpus(learner, corpus, renderer, shown_text, markers, n_image_tokens)
 
 
@@ -109,7 +109,9 @@ def learn_from_corpus(
             document.text for document in chain(corpus.learning, corpus.held_out)
         )
         with BaseEncoder(examples_to_measure(corpus), model.bpe) as base_encoder:
-            learned = learner.learn(corpus.learning, renderer.headers, renderer.prints_date, markers)
+            learned = learner.learn(
+                corpus.learning, renderer.headers, renderer.prints_date, [*markers, *corpus.markers]
+            )
             base_encoder.wait()
             new = wrap(learned.tokenizer, like=model.tokenizer)
             manifest = make_manifest(new, model.tokenizer, model.bpe.pattern, learned.boundaries, renderer)

@@ -1,11 +1,11 @@
-"""An example once it has been parsed: plain text, a prompt with its completion, or a chat."""
+"""An example once it has been parsed: plain text, a prompt with its completion, a chat, or a transcript."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from vocabx_hf.corpus.examples.images import Picture
 from vocabx_hf.corpus.examples.messages import Message, is_answer, text_of
@@ -20,7 +20,7 @@ class Example(ABC):
     is_unwanted: bool = field(default=False, compare=False)
     """Whether its answer was marked as a bad one, and so was taken out."""
     is_unfinished: bool = field(default=False, compare=False)
-    """Whether a teacher's answer was cut off, so that its end is no place to stop."""
+    """Whether a model's answer was cut off, so that its end is no place to stop."""
 
     @property
     @abstractmethod
@@ -52,6 +52,10 @@ class Example(ABC):
 
     def answered(self, text: str) -> Example:
         return self
+
+    def with_answers(self, texts: Sequence[str | None]) -> Example:
+        """With another text for each of its `turns`. None leaves an answer as it is."""
+        return self.answered(texts[0]) if texts and texts[0] is not None else self
 
     def turns(self) -> Iterator[Example]:
         """For each answer, the example as it stood when that answer had just been written."""
@@ -109,6 +113,54 @@ class Pair(Example):
 
     def answered(self, text: str) -> Pair:
         return replace(self, completion=text)
+
+
+class Exchange(NamedTuple):
+    prompt: str
+    answer: str
+    ending: str
+    """The token that ends the answer, if the text has it."""
+
+
+@dataclass(frozen=True)
+class Transcript(Example):
+    """A plain text whose prompts and answers have been found again."""
+
+    exchanges: Sequence[Exchange]
+    system: str = ""
+    tail: str = ""
+    markers: Sequence[str] = ()
+    """What sets its parts off, if no chat template does."""
+    is_guessed: bool = False
+    """Whether the marker before the answer was chosen only by its place."""
+
+    @property
+    def has_answer(self) -> bool:
+        return True
+
+    def texts(self) -> list[str]:
+        """All before the last answer, and the rest."""
+        *earlier, last = self.exchanges
+        return [self.system + "".join(map("".join, earlier)) + last.prompt, last.answer + last.ending + self.tail]
+
+    def to_row(self) -> dict[str, Any]:
+        return {"text": "".join(self.texts())}
+
+    def turns(self) -> Iterator[Example]:
+        so_far = ""
+        for exchange in self.exchanges:
+            yield replace(self, exchanges=[exchange._replace(prompt=so_far + exchange.prompt)], tail="")
+            so_far += "".join(exchange)
+
+    def unanswered(self) -> Pair:
+        return Pair(self.texts()[0])
+
+    def answered(self, text: str) -> Transcript:
+        return self.with_answers([*[None] * (len(self.exchanges) - 1), text])
+
+    def with_answers(self, texts: Sequence[str | None]) -> Transcript:
+        pairs = zip(self.exchanges, texts, strict=True)
+        return replace(self, exchanges=[each if text is None else each._replace(answer=text) for each, text in pairs])
 
 
 @dataclass(frozen=True)
@@ -185,6 +237,13 @@ class Chat(Example):
     def answered(self, text: str) -> Chat:
         asked = self.unanswered()
         return replace(asked, messages=[*asked.messages, {"role": "assistant", "content": text}])
+
+    def with_answers(self, texts: Sequence[str | None]) -> Chat:
+        messages = list(self.messages)
+        for number, text in zip(self.answer_numbers, texts, strict=True):
+            if text is not None:
+                messages[number] = {"role": "assistant", "content": text}
+        return replace(self, messages=messages)
 
 
 def parts_of(message: Message) -> list[dict[str, Any]]:

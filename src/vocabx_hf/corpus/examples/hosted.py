@@ -12,6 +12,8 @@ from vocabx_hf.errors import VocabXError, first_line
 
 Row = dict[str, Any]
 
+_TRL_SHAPES = ({"prompt", "completion"}, {"messages"}, {"conversations"}, {"text"})
+
 
 class HostedFormat(NamedTuple):
     name: str
@@ -23,9 +25,10 @@ class HostedFormat(NamedTuple):
 
 
 def rewrite_hosted(row: Row) -> None:
-    """Rewrite a row in place, if it is in one of the formats."""
+    """Rewrite a row in place, if it is in one of the formats. Beside one of TRL's shapes, other columns are spare."""
+    own_shape = next((shape for shape in _TRL_SHAPES if shape <= row.keys()), None)
     for each in HOSTED_FORMATS:
-        if each.columns <= row.keys() and each.applies(row):
+        if each.columns <= (own_shape or row.keys()) and each.applies(row):
             try:
                 each.rewrite(row)
             except (AttributeError, LookupError, TypeError) as error:

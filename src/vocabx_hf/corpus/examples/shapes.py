@@ -32,6 +32,16 @@ class UnknownShapeError(VocabXError):
     """An example's columns are not those of any shape."""
 
 
+class AmbiguousLabelError(VocabXError):
+    """A false `label`. It is no bad example, so it is never skipped: that might drop a whole class."""
+
+    def __init__(self, label: Any) -> None:
+        super().__init__(
+            f"`label` is {label}, which may mark an unwanted answer or name a class. To leave such examples out, "
+            "rename the column `kto_tag`. To train on them, rename it anything else, or remove it."
+        )
+
+
 def names_a_shape(row: Mapping[str, Any]) -> bool:
     """Whether an object with these keys, in lower case, is one example."""
     is_hosted = any(each.columns <= row.keys() and each.applies(dict(row)) for each in HOSTED_FORMATS)
@@ -71,6 +81,8 @@ def parse_example(row: Any, *, chat: bool = False, prompts_alone: bool = False, 
         columns.pop("rejected", None)
     if _is_unwanted(columns, example):
         example = _without_answers(example)
+    elif columns.get("label") is False and _may_be_unwanted(example):
+        raise AmbiguousLabelError(False)
     if isinstance(example, Chat):
         example = _with_system(columns, example)
         example = _with_tools(columns, example, wraps=row.get("conversations") is not None)
@@ -208,6 +220,12 @@ def _is_unwanted(columns: dict[str, Any], example: Example) -> bool:
     if isinstance(example, PlainText) or as_flag(columns.get("kto_tag")) is None:
         return False
     return not as_flag(columns.pop("kto_tag"))
+
+
+def _may_be_unwanted(example: Example) -> bool:
+    """An answer that is itself a no repeats its false `label`, and is not judged by it."""
+    is_answered = example.has_answer and not isinstance(example, PlainText)
+    return is_answered and example.texts()[-1].strip(" \n.").lower() not in ("no", "false", "0")
 
 
 def _without_answers(example: Example) -> Example:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from vocabx_hf.corpus.examples.example import Chat, Example
-from vocabx_hf.corpus.examples.shapes import UnknownShapeError, names_a_shape, parse_example
+from vocabx_hf.corpus.examples.shapes import AmbiguousLabelError, UnknownShapeError, names_a_shape, parse_example
 from vocabx_hf.corpus.examples.values import as_flag, from_arrow
 from vocabx_hf.corpus.reading.files import DOCUMENT_FORMATS, RECORD_FORMATS, ReadOptions, format_of, read_file
 from vocabx_hf.corpus.reading.listing import data_files, files_in
@@ -27,10 +27,6 @@ _CHAT_FLAG = "--chat puts a prompt, its answer and any `system` column through t
 # These say something of a prompt and its answer, whatever those two are called.
 _COMPANIONS = ("system", "system_prompt", "tools", "functions", "chat_template_kwargs", "kto_tag", "image", "images")
 _FEW_BAD = 0.1
-
-
-class AmbiguousLabelError(VocabXError):
-    """It is no bad example, so it is never skipped: that would drop a whole class."""
 
 
 @dataclass
@@ -164,12 +160,9 @@ class Source:
         given = {_folded(name): value for name, value in record.items()}
         columns, others = self._chosen(given, record) if self.columns else (given, [])
         example = parse_example(columns, chat=self.chat, prompts_alone=self.prompts_alone, folder=folder)
-        if "label" in example.unused and "completion" in columns and as_flag(columns["label"]) is False:
-            raise AmbiguousLabelError(
-                f"`label` is {columns['label']}, which may mark an unwanted answer or name a class. To leave such "
-                "examples out, rename the column `kto_tag`. To train on them, rename it anything else, or give "
-                "--prompt-column prompt --completion-column completion."
-            )
+        # In a file, a table's `false` and a 0 may be such a mark too.
+        if "label" in example.unused and any(example.turns()) and as_flag(columns["label"]) is False:
+            raise AmbiguousLabelError(columns["label"])
         if not (example.unused or others):
             return example
         spellings = {_folded(name): name for name in record}

@@ -8,7 +8,7 @@ from functools import cached_property
 from os.path import commonprefix
 from typing import NamedTuple
 
-from vocabx_hf.corpus.examples.example import Chat, Example, Pair
+from vocabx_hf.corpus.examples.example import Chat, Example, Pair, Transcript
 from vocabx_hf.corpus.examples.images import Picture
 from vocabx_hf.corpus.examples.messages import STANDARD_KEYS, Message, reasoning_of, text_of
 from vocabx_hf.corpus.rendering.document import Document
@@ -44,9 +44,18 @@ class Renderer(ChatTemplate):
         elif isinstance(example, Pair):
             answer = [] if example.completion is None else [("assistant", example.completion)]
             document = Document((("user", self.without_bos(example.prompt)), *answer))
+        elif isinstance(example, Transcript):
+            parts = [("system", example.system)]
+            for prompt, written, ending in example.exchanges:
+                parts += [("user", prompt), ("assistant", written + ending)]
+            document = Document(tuple(part for part in (*parts, ("user", example.tail)) if part[1]))
         else:
             document = Document((("text", self.without_bos(example.texts()[0])),))
         return document.map(_without_surrogates)
+
+    @property
+    def eos(self) -> str:
+        return self._tokenizer.eos_token or ""
 
     def without_bos(self, text: str) -> str:
         """A text that was put through a template beforehand starts with the BOS that the tokenizer will add again."""
@@ -108,7 +117,9 @@ class Renderer(ChatTemplate):
             return Question(document.text, is_chat)
         start, end = document.answers()[-1]
         answer = document.text[start:end]
-        endings = (self.end_of_turn, *self.endings) if is_chat else (self._tokenizer.eos_token or "",)
+        endings = (self.end_of_turn, *self.endings) if is_chat else (self.eos,)
+        if isinstance(example, Transcript):
+            endings = (example.exchanges[-1].ending,)
         ending = next(filter(answer.endswith, endings), "")
         return Question(document.text[:start], is_chat, answer.removesuffix(ending), example.pictures)
 

@@ -164,6 +164,19 @@ class ChatTemplate:
         return headers
 
     @cached_property
+    def answer_opener(self) -> str:
+        """What stands between a user's words and every answer; empty if that is only spacing."""
+        before_answer = self._after(_QUESTION, _ANSWERED).partition(_ANSWER)[0]
+        opener = commonprefix([before_answer, self._after(_QUESTION, _ASKED, True)]).rstrip(" ")
+        return opener if opener.strip() else ""
+
+    @cached_property
+    def user_opener(self) -> str:
+        """What stands between an answer's ending and the user's next words."""
+        lead = self._after(_ANSWER, [*_ANSWERED, {"role": "user", "content": _NEXT}])
+        return lead.removeprefix(self.end_of_turn).lstrip().rstrip(" ")
+
+    @cached_property
     def marker(self) -> re.Pattern[str]:
         """Matches an added token, or what looks like one: a template may be used with another model's tokenizer."""
         return re.compile(rf"{trie(self._added)}|<[^<>\s]{{1,40}}>")

@@ -12,8 +12,8 @@ import regex
 from vocabx_hf.corpus.rendering.document import Document
 from vocabx_hf.protection.answer_formats.interface import AnswerFormat, Value
 from vocabx_hf.protection.detect.copies import may_be_name
-from vocabx_hf.protection.detect.pii import private_spans
 from vocabx_hf.protection.detect.scanning import AnswerScanner
+from vocabx_hf.protection.pii import private_spans
 from vocabx_hf.report.sections import Kind
 
 MAX_DECISIONS = 1024

@@ -11,13 +11,16 @@ from vocabx_hf.corpus.rendering.document import Document
 from vocabx_hf.prices import ROLES
 from vocabx_hf.protection.detect.records import BOILERPLATE_SHARE, LINE, Span
 from vocabx_hf.protection.detect.scanning import AnswerScanner
+from vocabx_hf.tokenizer.patterns import UNSPACED
 
 # JSON's keys and constants, tags, the opening of a code fence, and a label with nothing after it.
 _MARKUP = regex.compile(
     r'"[^"\n]{1,64}+" ?:|\b(?:true|false|null)\b|</?[\w:=.-]{1,64}+>|```\w*+|^[^:]{1,48}+:\**+\s*+$'
 )
-_NAME = regex.compile(r"(?<![.!?] |\n|\p{L})\p{Lu}\p{Ll}++")
-_LETTER = regex.compile(r"\p{L}")
+_SENTENCE = regex.compile(r"\p{L}[\p{M},]* \p{L}[\p{L}\p{M}'’]*+[\"”')]?[.!?।؟](?![^\s\"”\\])|\p{L}[。！？]")
+_WORDS = regex.compile(rf"\p{{L}}(?:,? [\p{{Ll}}\p{{Lo}}][\p{{L}}\p{{M}}'’]*+){{3}}|{UNSPACED}{{6}}")
+_CODE = regex.compile(r"[=<>*_{}\[\]();|]|\w\.\w")
+_LETTER_OR_DIGIT = regex.compile(r"[\p{L}\p{N}]")
 # A line that occurs word for word in this share of the examples, and in this many, is part of the format.
 _FIXED_SHARE, _MIN_FIXED_EXAMPLES = 0.5, 4
 
@@ -25,7 +28,7 @@ _FIXED_SHARE, _MIN_FIXED_EXAMPLES = 0.5, 4
 def free_spans(documents: Sequence[Document], kinds: Mapping[str, str], scanner: AnswerScanner) -> list[list[Span]]:
     """Each document's free text. `kinds` gives each judged key's kind."""
     found = [
-        [(document.text[start:end], (start, end)) for start, end in _prose(document, kinds, scanner)]
+        [(document.text[start:end], (start, end)) for start, end in _open_text(document, kinds, scanner)]
         for document in documents
     ]
     n_examples = Counter(text for spans in found for text in dict(spans))
@@ -33,8 +36,26 @@ def free_spans(documents: Sequence[Document], kinds: Mapping[str, str], scanner:
     return [[span for text, span in spans if n_examples[text] < least] for spans in found]
 
 
-def _prose(document: Document, kinds: Mapping[str, str], scanner: AnswerScanner) -> Iterator[Span]:
-    """The values of free keys, and the lines between values that hold words."""
+def prose_spans(documents: Sequence[Document], kinds: Mapping[str, str], scanner: AnswerScanner) -> list[list[Span]]:
+    """The free text that is written in a human language, and so could be worded in many ways."""
+    return [
+        [(start, end) for start, end in spans if is_prose(text[start:end])]
+        for document, spans in zip(documents, free_spans(documents, kinds, scanner), strict=True)
+        for text in [document.text]
+    ]
+
+
+def is_prose(text: str) -> bool:
+    """Whether it holds a sentence, or is a run of words with none of the marks of code.
+
+    >>> [is_prose(text) for text in ("Anything else?", "a dog on a red sofa", "select a from b where c > 1")]
+    [True, True, False]
+    """
+    return bool(_SENTENCE.search(text) or (_WORDS.search(text) and not _CODE.search(text)))
+
+
+def _open_text(document: Document, kinds: Mapping[str, str], scanner: AnswerScanner) -> Iterator[Span]:
+    """The values of free keys, and the lines between values that hold words or numbers."""
     text = document.text
     if document.is_plain and not kinds:
         yield 0, len(text)
@@ -51,7 +72,7 @@ def _prose(document: Document, kinds: Mapping[str, str], scanner: AnswerScanner)
         while at < last:
             end, resume = fixed.pop() if fixed and fixed[-1][0] < last else (last, last)
             for line in LINE.finditer(text, at, max(at, end)):
-                if _LETTER.search(_MARKUP.sub("", line[0])):
+                if _LETTER_OR_DIGIT.search(_MARKUP.sub("", line[0])):
                     yield line.span()
             at = max(at, resume)
 
@@ -73,20 +94,3 @@ def variable_prompt_spans(documents: Sequence[Document]) -> list[list[Span]]:
     most = max(BOILERPLATE_SHARE * len(documents), _MIN_FIXED_EXAMPLES)
     least = dict.fromkeys(ROLES, most) | {"system": _MIN_FIXED_EXAMPLES}
     return [[span for line, role, span in lines if n_examples[line] < least[role]] for lines in found]
-
-
-def names_in_system_prompts(documents: Sequence[Document]) -> list[list[Span]]:
-    """The capitalised words inside sentences of a system prompt that only some examples have, such as a customer's."""
-    found = [
-        [
-            match
-            for role, start, end in document.spans()
-            if role == "system"
-            for match in _NAME.finditer(text, start, end)
-        ]
-        for document in documents
-        for text in [document.text]
-    ]
-    n_examples = Counter(word for matches in found for word in {match[0] for match in matches})
-    most = BOILERPLATE_SHARE * len(documents)
-    return [[match.span() for match in matches if n_examples[match[0]] < most] for matches in found]

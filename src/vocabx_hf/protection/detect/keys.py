@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import cast
@@ -14,13 +14,14 @@ from vocabx_hf.errors import VocabXError
 from vocabx_hf.options import VocabXConfig
 from vocabx_hf.protection.answer_formats import BARE
 from vocabx_hf.protection.answer_formats.bare import BARE_KEY
-from vocabx_hf.protection.answer_formats.choice import Choice
+from vocabx_hf.protection.answer_formats.choice import END_KEY, START_KEY, Choice
 from vocabx_hf.protection.answer_formats.interface import AnswerFormat
-from vocabx_hf.protection.detect.choices import MASK, find_choices, is_composite
+from vocabx_hf.protection.detect.choices import MASK, choice_at, find_choices, is_composite
 from vocabx_hf.protection.detect.copies import CopyFinder
 from vocabx_hf.protection.detect.evidence import MAX_DECISIONS, MIN_USES, Evidence, are_dates, classify_key, gather
-from vocabx_hf.protection.detect.pii import private_spans
 from vocabx_hf.protection.detect.scanning import AnswerScanner, with_paths
+from vocabx_hf.protection.names import NameFilter
+from vocabx_hf.protection.pii import private_spans
 from vocabx_hf.report.sections import Kind
 from vocabx_hf.tokenizer.base import BaseBpe
 
@@ -28,6 +29,7 @@ MAX_DECISION_BYTES = 200
 # What one example alone holds may be private, so it is written neither into the tokenizer nor into the report.
 MIN_PUBLIC_EXAMPLES = 2
 _MAX_KEYS = 256
+_MIN_BARE_SHARE = 0.9
 _MIN_PLAIN_SHARE, _MIN_CHOICE_SHARE, _MIN_PATH_SHARE = 0.5, 0.1, 0.05
 # Formats and choices are found in a sample. Of a long answer, the two ends are searched.
 _SAMPLE_BYTES, _SAMPLE_EXAMPLES = 2 << 20, 3_000
@@ -61,6 +63,11 @@ class Protections:
     keys: Sequence[KeyClassification] = ()
     """Most used first."""
     copy_finder: CopyFinder | None = None
+    names: NameFilter | None = None
+
+    @property
+    def kinds(self) -> dict[str, Kind]:
+        return {key.key: key.kind for key in self.keys}
 
     @property
     def has_copies(self) -> bool:
@@ -69,31 +76,50 @@ class Protections:
 
 def find_protections(documents: DocumentStore, base: BaseBpe, config: VocabXConfig) -> Protections:
     named, scanner = config.named_protections, AnswerScanner(base.added_pattern)
-    if not (config.finds_protections or named):
+    if not (config.finds_protections or named or config.rules.is_for_training):
         return Protections(scanner)
-    all_plain = all(document.is_plain for document in documents)
     sample = [each.map(base.normalise) for each in documents[:_SAMPLE_EXAMPLES].split(_SAMPLE_BYTES)[0]]
+    names = NameFilter(sample, base, config.learn_prompts) if config.rules.is_for_training else None
+    if not (config.finds_protections or named):
+        return Protections(scanner, names=names)
+    admits = names.admits if names else bool
+    all_plain = all(document.is_plain for document in documents)
     scanner = replace(scanner, paths=_ambiguous_paths(sample, scanner) | {key for key in named if "." in key})
     evidence = gather(sample, scanner)
-    keys = list(_classified(evidence, len(sample), all_plain, config, ()))
+    keys = list(_classified(evidence, len(sample), all_plain, config, (), admits))
     composite = {key.key for key in keys if _is_composite(key, evidence[key.key], named)}
-    kinds = {key.key: key.kind for key in keys if key.key not in composite}
+    # A label that only some answers consist of opens the others.
+    is_partial = BARE_KEY in evidence and evidence[BARE_KEY].seen.total() < _MIN_BARE_SHARE * len(sample)
+    kinds = {key.key: key.kind for key in keys if key.key not in composite | ({BARE_KEY} if is_partial else set())}
     # In plain text a request cannot be told from its answer, so it is searched only if it shows no known format.
     choices = [] if all_plain and "decision" in kinds.values() else _choices(sample, scanner, kinds, all_plain)
     for choice in choices:
         if choice.key in evidence:  # A real key has this name.
             choice.key += " (choice)"
+    choices += _named_places(named, {*evidence, *(choice.key for choice in choices)}, sample, scanner)
+    choices = [choice if choice.key in named else choice.keeping(admits) for choice in choices]
     scanner = replace(scanner, choices=choices)
 
     # Most plain text has no format, and the sample shows that.
     if choices or named or (len(sample) < len(documents) and not (all_plain and not any(k.is_protected for k in keys))):
         evidence = gather((document.map(base.normalise) for document in documents), scanner)
-        keys = list(_classified(evidence, len(documents), all_plain, config, choices))
+        keys = list(_classified(evidence, len(documents), all_plain, config, choices, admits))
     _check_named(named, evidence)
     keys = list(_without_composites(keys, evidence, named))
     scanner = replace(scanner, choices=[choice for choice in choices if choice.key in {key.key for key in keys}])
     finds_copies = config.finds_protections and not all_plain
-    return Protections(scanner, keys, CopyFinder(sample, len(documents), base.has_word) if finds_copies else None)
+    copy_finder = CopyFinder(sample, len(documents), base.has_word) if finds_copies else None
+    return Protections(scanner, keys, copy_finder, names)
+
+
+def _named_places(
+    named: Mapping[str, str], keys: set[str], sample: Sequence[Document], scanner: AnswerScanner
+) -> list[Choice]:
+    """A name in `protect` that is no key is a place in the answers."""
+    known = keys | {key.rpartition(".")[2] for key in keys}
+    places = [name for name, kind in named.items() if name not in known and kind != "none"]
+    answers = [answer for document in sample for _, answer in scanner.answers(document)] if places else []
+    return list(filter(None, (choice_at(place, answers) for place in places)))
 
 
 def _ambiguous_paths(sample: Iterable[Document], scanner: AnswerScanner) -> frozenset[str]:
@@ -141,7 +167,12 @@ def _masked(answer: str, scanner: AnswerScanner, kinds: Mapping[str, Kind]) -> s
 
 
 def _classified(
-    evidence: Mapping[str, Evidence], n_documents: int, plain: bool, config: VocabXConfig, choices: Sequence[Choice]
+    evidence: Mapping[str, Evidence],
+    n_documents: int,
+    plain: bool,
+    config: VocabXConfig,
+    choices: Sequence[Choice],
+    admits: Callable[[str], bool],
 ) -> Iterator[KeyClassification]:
     named, found_in_data = config.named_protections, {choice.key for choice in choices}
     for rank, (key, found) in enumerate(sorted(evidence.items(), key=lambda item: -item[1].seen.total())):
@@ -155,6 +186,8 @@ def _classified(
             kind, reason = cast(Kind, asked.replace("none", "free")), "named in `protect`"
         elif config.finds_protections and is_format:
             kind, reason = classify_key(found, bare=key == BARE_KEY)
+            if key in found_in_data and kind != "decision":
+                continue  # Copied words and numbers are kept out of macros wherever they stand.
             reason = f"the answers branch here: {reason}" if key in found_in_data else reason
         else:
             continue
@@ -166,9 +199,14 @@ def _classified(
         leads = frozenset((form, lead) for form, lead, _ in found.seen)
         written = [key, *(lead for _, lead in leads)]
         written += [label for form, _ in leads if isinstance(form, Choice) for label in form.labels]
-        if any(map(config.excludes, written)):
+        if any(map(config.excludes, written)) or not (asked or all(map(admits, filter(None, written)))):
             continue
         decisions = _decisions(key, found, config) if kind == "decision" else frozenset()
+        # The user's word, or a schema's, shows that the values are the task's.
+        refused = set() if asked or found.n_enumerated else {text for *_, text in decisions if not admits(text)}
+        if refused:
+            decisions = frozenset(each for each in decisions if each[2] not in refused)
+            reason += f"; {len(refused):,} may be names, and get no token unless `protect` calls this a decision"
         yield KeyClassification(key, kind, reason, n_uses, leads, decisions)
 
 
@@ -185,7 +223,7 @@ def _without_composites(
     """A key that holds a template or a list of labels gives way to the choices inside it."""
     labels = {text for key in keys for form, _, text in key.decisions if isinstance(form, Choice)}
     for key in keys:
-        if labels and key.key == BARE_KEY and key.kind == "free":
+        if labels and key.key == BARE_KEY and key.kind in ("free", "structure"):
             continue
         if not _is_composite(key, evidence[key.key], named):
             yield key
@@ -201,7 +239,8 @@ def _check_named(named: Mapping[str, str], evidence: Mapping[str, Evidence]) -> 
         known = ", ".join(map(repr, list(evidence)[:20])) or "none"
         raise VocabXError(
             f"protect names {missing[0]!r}, but no answer has a value under that key. "
-            f"Use a name that `vocabx analyze` lists. Keys found: {known}."
+            f"Use a name that `vocabx analyze` lists, the text before the value, {START_KEY} or {END_KEY}. "
+            f"Keys found: {known}."
         )
 
 

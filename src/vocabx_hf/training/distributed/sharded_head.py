@@ -22,7 +22,7 @@ class GatherHead(TrainerCallback):
         # gradients would never be averaged.
         if hasattr(head, "unshard") and any(weights.requires_grad for weights in parameters):
             self._hooks.append(embedding.register_forward_hook(lambda *_: head.unshard()))
-        # ZeRO-3 finds out who reads the weights, but not once the head has been called, as calibration does.
+        # ZeRO-3 finds out who reads the weights, but not once the head has been called, as the probe does.
         for weights in parameters:
             if hasattr(weights, "ds_id"):
                 from deepspeed import zero

@@ -54,6 +54,8 @@ class EmbeddingLrCallback(TrainerCallback):
         A sharded model runs only once training has begun. It is measured then, and its checkpoints hold the result.
         """
         self._plans = []
+        if "embedding_rate" in self._swap.disabled_steps:
+            return
         if new_ids(self._trainer.model) and not is_sharded(self._trainer):
             batches = list(self._batches())
             self._plans = run_on_main(lambda: self._plan(batches))
@@ -65,7 +67,7 @@ class EmbeddingLrCallback(TrainerCallback):
     ) -> None:
         self.release()  # With auto_find_batch_size, training begins again after each out-of-memory error.
         ids = new_ids(self._trainer.model)
-        if not ids:
+        if not ids or "embedding_rate" in self._swap.disabled_steps:
             return
         modules, inner = embedding_modules(self._trainer.model).values(), innermost(optimizer)
         found = [find_rows(optimizer, *new_embeddings(module, ids)) for module in modules]
@@ -108,9 +110,9 @@ class EmbeddingLrCallback(TrainerCallback):
 
     def _batches(self) -> Iterator[Mapping[str, Any]]:
         """The first examples, one a batch. DPO, GRPO and their like have no labels, so all of their text counts."""
-        if self._swap.calibration:
+        if self._swap.probed:
             labeller = Labeller(self._trainer.processing_class, MAX_TOKENS)
-            yield from (labeller([example]) for example in self._swap.calibration[:MAX_EXAMPLES])
+            yield from (labeller([example]) for example in self._swap.probed[:MAX_EXAMPLES])
             return
         for ids in run_on_main(lambda: list(map(self._ids_of, islice(self._trainer.train_dataset, MAX_EXAMPLES)))):
             if ids:

@@ -169,6 +169,10 @@ def undo_train_embeddings(model: Model) -> None:
         original(module).requires_grad_(False)
 
 
+def has_wrapped_embeddings(model: Model) -> bool:
+    return any(map(_is_wrapped, embedding_modules(model).values()))
+
+
 def whole_matrices(model: Model) -> set[str]:
     """The paths of those that are unwrapped and train."""
     modules = embedding_modules(model).items()

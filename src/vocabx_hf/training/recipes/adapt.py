@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import hashlib
 import random
-from collections.abc import Callable, Sequence
+import shutil
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,10 +17,11 @@ from vocabx_hf.corpus.examples.example import Example
 from vocabx_hf.corpus.rendering.render import Renderer
 from vocabx_hf.corpus.seen import SeenPrompts
 from vocabx_hf.errors import VocabXError
+from vocabx_hf.folders import work_folder
 from vocabx_hf.measure.generation import Cap
 from vocabx_hf.measure.quality import measure_quality
 from vocabx_hf.measure.scoring import Answer
-from vocabx_hf.model.hardware import best_device, has_fast_bfloat16
+from vocabx_hf.model.hardware import has_fast_bfloat16
 from vocabx_hf.model.loading import load_for_answering, load_model
 from vocabx_hf.model.merging import check_mergeable
 from vocabx_hf.model.remap import check_remappable
@@ -28,10 +32,10 @@ from vocabx_hf.publish.verify import assert_valid
 from vocabx_hf.report import Report
 from vocabx_hf.tokenizer.loading import load_processor, load_tokenizer
 from vocabx_hf.tokenizer.vocabulary import Vocabulary
-from vocabx_hf.training.distillation.teacher import Teacher
-from vocabx_hf.training.embeddings.head_calibration import n_examples_for
+from vocabx_hf.training.embeddings.probing import MAX_EXAMPLES as MAX_PROBED
 from vocabx_hf.training.recipes.finetune import check_fits, fine_tune
 from vocabx_hf.training.saving.export import export_model
+from vocabx_hf.training.stages.plan import Plan
 from vocabx_hf.training.swap import Swap, install_vocabulary
 
 
@@ -43,8 +47,27 @@ class Job:
     examples: Sequence[Example]
     recipe: FinetuneConfig
     load_in_4bit: bool = False
-    teacher_cache: Path | None = None
-    """With one, the model as it was is its own teacher."""
+    disabled_steps: Sequence[str] = ()
+    plan: Plan | None = None
+    """For two stages. The vocabulary that is learnt first is then a control's."""
+    checkpoints: Path | None = None
+
+
+@contextmanager
+def checkpoint_folder(output: Path, *settings: Any) -> Iterator[Path]:
+    """A folder beside `output` that only a run with the same `settings` finds again. It goes if the block succeeds."""
+    work = work_folder(output)
+    folder = work / f"run-{digest_of(*settings)}"
+    for other in set(work.glob("run-*")) - {folder}:
+        shutil.rmtree(other)
+    yield folder
+    shutil.rmtree(folder, ignore_errors=True)
+    with suppress(OSError):  # It stays if it holds answers.
+        work.rmdir()
+
+
+def digest_of(*parts: Any) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:12]
 
 
 def adapt_model(
@@ -89,18 +112,19 @@ def _swap_and_train(job: Job, learn: Callable[[], Vocabulary], folder: Path) -> 
         model.float()  # Half precision would round most steps away.
 
     vocabulary = learn()
-    teacher = Teacher(job.name, job.teacher_cache, model, base, best_device()) if job.teacher_cache else None
     install_vocabulary(model, processor, base, vocabulary.tokenizer)
     if processor is not base:
         processor.chat_template = base.chat_template
-    swap = Swap(base, vocabulary.report, teacher=teacher, seen=SeenPrompts.load(job.name))
+    swap = Swap(base, vocabulary.report, plan=job.plan, disabled_steps=job.disabled_steps)
+    swap.seen = SeenPrompts.load(job.name)
     if recipe.epochs:
         swap.seen |= SeenPrompts.of(job.examples, Renderer(base))
-        swap.calibration = random.Random(0).sample(list(job.examples), n_examples_for(len(job.examples)))
-        fine_tune(model, processor, swap, job.examples, recipe, folder, stored_dtype)
+        swap.probed = random.Random(0).sample(list(job.examples), min(len(job.examples), MAX_PROBED))
+        fine_tune(model, processor, swap, job.examples, recipe, folder, stored_dtype, job.checkpoints)
     else:
         export_model(model, processor, vocabulary.report, folder, swap.seen)
-    return vocabulary.report, model.device
+    assert swap.report
+    return swap.report, model.device
 
 
 def _processor(name: str, job: Job) -> Any:

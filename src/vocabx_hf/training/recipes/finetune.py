@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import sys
+import time
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from datasets import Dataset
 from transformers import PrinterCallback, ProgressCallback, TrainerCallback
 from trl import SFTConfig, SFTTrainer
 
@@ -22,19 +21,19 @@ from vocabx_hf.options import FinetuneConfig
 from vocabx_hf.progress import bar, warn
 from vocabx_hf.training import upstream
 from vocabx_hf.training.embeddings.probing import is_stable_in_bfloat16
-from vocabx_hf.training.labels import Labeller, labelled_ids, tokenize_examples
+from vocabx_hf.training.labels import labelled_ids, training_data
+from vocabx_hf.training.saving.resume import latest_checkpoint
+from vocabx_hf.training.stages.first_stage import FirstStage
 from vocabx_hf.training.swap import Swap
 from vocabx_hf.training.trainer import attach
 
 # 3e-4 suits SmolLM2-135M. Larger models want less: this gives 1.4e-4 at 0.6B parameters and 4e-5 at 8B.
 _LEARNING_RATE, _AT_PARAMETERS = 3e-4, 135e6
-# A student starts from weights that are right already, and a higher rate undoes them. New embeddings have their own.
-_FROM_TEACHER = 0.05
-
-
 # Bytes for each weight that trains in float32: itself, its gradient, and Adam's two moments.
 _TRAINED_BYTES = 16
 _N_LOSS_LINES = 20
+# A kill loses at most this much training, and a short run spends no time or disk on checkpoints.
+_SECONDS_BETWEEN_CHECKPOINTS = 900
 
 
 def check_fits(model: Model, recipe: FinetuneConfig) -> None:
@@ -62,8 +61,13 @@ def fine_tune(
     recipe: FinetuneConfig,
     folder: Path,
     dtype: torch.dtype,
+    checkpoints: Path | None,
 ) -> None:
-    """Train an adapted model on its answers (or on all of a plain text), and export it in `dtype`."""
+    """Train an adapted model on its answers (or on all of a plain text), and export it in `dtype`.
+
+    `checkpoints` is a folder that only this job uses. If a killed run left it, training goes on from there.
+    """
+    resumes = bool(checkpoints and _can_resume(checkpoints, swap))
     peft_config = None
     if recipe.lora_rank:
         from peft import LoraConfig
@@ -74,47 +78,47 @@ def fine_tune(
             target_modules="all-linear",
             task_type="CAUSAL_LM",
         )
-    collator, has_images = None, any(example.pictures for example in examples)
-    if has_images:  # They are decoded a batch at a time.
-        data_set = Dataset.from_dict({"number": range(len(examples))})
-        collator = partial(_collate_by_number, Labeller(processor), examples)
-    else:
-        data_set = tokenize_examples(examples, swap.tokenizer, recipe.max_length)
+    data_set, collator = training_data(examples, processor, recipe.max_length)
+    has_images = collator is not None
     if not getattr(model, "is_quantized", False):
         model.to(best_device())
     first_ids = labelled_ids(examples[0], swap.tokenizer, Renderer(swap.tokenizer))[1]
-    rate = recipe.learning_rate or _default_learning_rate(model, recipe) * (_FROM_TEACHER if swap.teacher else 1)
+    rate = recipe.learning_rate or _default_learning_rate(model, recipe) * recipe.rate_factor
     n_steps = recipe.epochs * len(data_set) / recipe.batch_size
     args = SFTConfig(
-        output_dir=str(folder),
+        output_dir=str(checkpoints or folder),
         num_train_epochs=recipe.epochs,
         learning_rate=rate,
         per_device_train_batch_size=recipe.batch_size,
         warmup_steps=round(0.05 * n_steps),
-        max_length=None,
+        max_length=None if has_images else recipe.max_length,
         seed=recipe.seed,
         bf16=has_fast_bfloat16() and _suits_bfloat16(model, first_ids),
         fp16=torch.cuda.is_available() and model.dtype == torch.float16,
         use_cpu=best_device() == "cpu",
         gradient_checkpointing=torch.cuda.is_available(),
         save_strategy="no",
-        report_to="none",
+        save_total_limit=1,
+        report_to=list(recipe.report_to) or "none",
         logging_steps=max(round(n_steps / _N_LOSS_LINES), 1),
         remove_unused_columns=not has_images,
         dataset_kwargs={"skip_prepare_dataset": has_images},
     )
     upstream.use_one_gpu(args)
     trainer = SFTTrainer(model, args, collator, data_set, processing_class=processor, peft_config=peft_config)
-    attach(trainer, swap, announces=False, dtype=dtype)
+    attach(trainer, swap, draft=folder, dtype=dtype)
     for printer in (PrinterCallback, ProgressCallback):
         trainer.remove_callback(printer)
     with bar("Fine-tuning", 1) as show:
         trainer.add_callback(_Progress(show))
-        trainer.train()
+        if checkpoints:
+            trainer.add_callback(_TimedCheckpoints())
+        trainer.train(resume_from_checkpoint=resumes)
 
 
-def _collate_by_number(labeller: Labeller, examples: Sequence[Example], rows: list[dict[str, int]]) -> dict[str, Any]:
-    return labeller([examples[row["number"]] for row in rows])
+def _can_resume(checkpoints: Path, swap: Swap) -> bool:
+    has_first_stage = checkpoints.exists() and swap.plan and FirstStage(swap.plan.output).is_finished
+    return bool(has_first_stage or latest_checkpoint(checkpoints))
 
 
 def _suits_bfloat16(model: Model, ids: list[int]) -> bool:
@@ -125,6 +129,15 @@ def _default_learning_rate(model: Model, recipe: FinetuneConfig) -> float:
     if recipe.lora_rank:
         return _LEARNING_RATE
     return _LEARNING_RATE * min(_AT_PARAMETERS / model.num_parameters(), 1) ** 0.5
+
+
+class _TimedCheckpoints(TrainerCallback):
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        self._saved_at = time.monotonic()
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if time.monotonic() - self._saved_at >= _SECONDS_BETWEEN_CHECKPOINTS:
+            control.should_save, self._saved_at = True, time.monotonic()
 
 
 class _Progress(TrainerCallback):

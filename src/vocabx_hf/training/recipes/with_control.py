@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from vocabx_hf.folders import ANSWERS_FILE, control_folder, holds_trained_model, work_folder
@@ -34,7 +35,9 @@ def judge_against_control(
     """`adapted` holds the model that gave `answers`, and is to become `output`. The control goes beside that."""
     warn(f"training the control, with the base's vocabulary, into {control_folder(output)}.")
     with staged(control_folder(output), overwrite) as draft:
-        _, theirs = adapt_model(job, lambda: learn(VocabXConfig(method=CONTROL)), draft, held_out.turns, cap)
+        _, theirs = adapt_model(
+            replace(job, checkpoints=None), lambda: learn(VocabXConfig(method=CONTROL)), draft, held_out.turns, cap
+        )
     return compare(str(adapted), held_out, theirs, answers, judging, work_folder(output) / ANSWERS_FILE)
 
 

@@ -12,9 +12,9 @@ from vocabx_hf.folders.writing import replacing
 from vocabx_hf.hints import Model, Processor
 from vocabx_hf.model.remap import unwrapped
 from vocabx_hf.model.saving import save_weights, take_part_in_saving
-from vocabx_hf.progress import stage
+from vocabx_hf.progress import optional, stage
 from vocabx_hf.publish.licences import copy_licences
-from vocabx_hf.publish.rendering import write_report
+from vocabx_hf.publish.rendering import update_report
 from vocabx_hf.report import Report
 from vocabx_hf.report.digests import name_weights
 from vocabx_hf.tokenizer.loading import repo_file
@@ -33,7 +33,7 @@ def export_model(
     dtype: Any = None,
     writes: bool = True,
 ) -> None:
-    """Write whole, plain weights, the tokenizer, the report, the card and the base's licence: all of them, or none.
+    """Write whole, plain weights with their tokenizer, or nothing. The rest is optional, and is drawn afterwards.
 
     An adapter is merged, and the model is left as it was. If it is sharded, every process must call this, whether
     or not it `writes`.
@@ -44,13 +44,29 @@ def export_model(
             return
         with replacing(folder) as draft:
             save_weights(model, tensors, draft, dtype)
-            processor.save_pretrained(draft)
-            for name in _PROCESSOR_FILES:
-                if not (draft / name).exists() and (path := repo_file(base, name)):
-                    shutil.copyfile(path, draft / name)
-            copy_licences(base, draft, folder)
-            if seen:
-                seen.save(draft)
-            if report:
-                name_weights(report, draft)
-                write_report(report, draft, tags)
+            _save_processor(processor, base, draft)
+            with optional("the model is saved without its base's licence, which you should copy in"):
+                copy_licences(base, draft, folder)
+            with optional("the model is saved without the list of its training prompts"):
+                if seen:
+                    seen.save(draft)
+            with optional("the model is saved without its report"):
+                if report:
+                    name_weights(report, draft)
+                    report.save(draft)
+    with optional("the model is saved, but its page and its card could not be written"):
+        if report:
+            update_report(report, folder, tags)
+
+
+def _save_processor(processor: Processor, base: str, folder: Path) -> None:
+    """Without the report that our tokenizer saves beside itself."""
+    tokenizer = getattr(processor, "tokenizer", processor)
+    report, tokenizer.vocabx_report = getattr(tokenizer, "vocabx_report", None), None
+    try:
+        processor.save_pretrained(folder)
+    finally:
+        tokenizer.vocabx_report = report
+    for name in _PROCESSOR_FILES:
+        if not (folder / name).exists() and (path := repo_file(base, name)):
+            shutil.copyfile(path, folder / name)

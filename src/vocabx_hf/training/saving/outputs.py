@@ -25,11 +25,11 @@ from vocabx_hf.training.swap import Swap
 
 
 class Outputs:
-    def __init__(self, trainer: AnyTrainer, swap: Swap, dtype: torch.dtype | None) -> None:
+    def __init__(self, trainer: AnyTrainer, swap: Swap, folder: Path, dtype: torch.dtype | None) -> None:
         """`dtype` is that of the exports, if not the model's own."""
         self._trainer, self._swap = trainer, swap
         self._dtype = dtype or unwrapped(trainer.model).dtype
-        self.folder = Path(trainer.args.output_dir)
+        self.folder = folder
         self._tags = upstream.card_tags(trainer)
         self._exported: dict[Path, str] = {}
         self._pushed: dict[tuple[str, str | None], tuple[Any, CommitInfo]] = {}

@@ -14,7 +14,7 @@ from safetensors import safe_open
 from transformers.trainer import TRAINER_STATE_NAME
 
 from vocabx_hf.errors import VocabXError
-from vocabx_hf.hints import AnyTrainer, DataSet
+from vocabx_hf.hints import AnyTrainer, DataSet, Model
 from vocabx_hf.model.hardware import is_sharded
 from vocabx_hf.model.remap import undo_swap, unwrapped
 from vocabx_hf.progress import warn
@@ -36,11 +36,24 @@ def checkpoint_to_resume(folder: Path, asked: str | bool | None) -> Path | None:
         if not Path(asked).is_dir():
             raise VocabXError(f"{asked} is not a folder. Give resume_from_checkpoint a checkpoint's folder, or True.")
         return Path(asked)
-    # The state is the last file that a checkpoint gets.
-    states = [path for path in folder.glob(f"checkpoint-*/{TRAINER_STATE_NAME}") if _is_whole(path)]
-    if not states:
+    checkpoint = latest_checkpoint(folder)
+    if not checkpoint:
         raise VocabXError(f"{folder} holds no whole checkpoint to resume from. Leave out resume_from_checkpoint.")
-    return max((path.parent for path in states), key=lambda path: int(path.name.removeprefix("checkpoint-")))
+    return checkpoint
+
+
+def latest_checkpoint(folder: Path) -> Path | None:
+    # The state is the last file that a checkpoint gets.
+    whole = [path.parent for path in folder.glob(f"checkpoint-*/{TRAINER_STATE_NAME}") if _is_whole(path)]
+    return max(whole, key=lambda path: int(path.name.removeprefix("checkpoint-")), default=None)
+
+
+def method_of(checkpoint: Path) -> str | None:
+    return _manifest_in(checkpoint).get("method")
+
+
+def _manifest_in(checkpoint: Path) -> dict[str, Any]:
+    return repo_config(str(checkpoint), "tokenizer_config.json").get(MANIFEST_KEY, {})
 
 
 def _is_whole(state: Path) -> bool:
@@ -49,7 +62,7 @@ def _is_whole(state: Path) -> bool:
 
 def adopt_checkpoint(checkpoint: Path, trainer: AnyTrainer, swap: Swap) -> None:
     """Take the checkpoint's vocabulary and, under LoRA, its choice of the matrices that train in full."""
-    theirs = repo_config(str(checkpoint), "tokenizer_config.json").get(MANIFEST_KEY, {})
+    theirs = _manifest_in(checkpoint)
     is_other = theirs.get("fingerprint") != manifest_of(swap.tokenizer)["fingerprint"]
     model = trainer.model
     whole = lora.whole_matrices_in(checkpoint, model)
@@ -78,8 +91,11 @@ def load_renamed_weights(checkpoint: Path, trainer: AnyTrainer) -> None:
         with safe_open(path, "pt") as file:
             stored.update(file.keys())
     if stored - model.state_dict().keys():
-        saved = type(model).from_pretrained(checkpoint, dtype=model.dtype)
-        model.load_state_dict(saved.state_dict())
+        load_weights(checkpoint, model)
+
+
+def load_weights(folder: Path, model: Model) -> None:
+    model.load_state_dict(type(model).from_pretrained(folder, dtype=model.dtype).state_dict())
 
 
 def _check_can_adopt(checkpoint: Path, theirs: Mapping[str, Any], trainer: AnyTrainer, swap: Swap) -> None:
@@ -100,13 +116,15 @@ def _adopt_vocabulary(checkpoint: Path, trainer: AnyTrainer, swap: Swap, before:
     install_vocabulary(trainer.model, trainer.processing_class, before.tokenizer, new.tokenizer, trainer.data_collator)
     update_markers(before.markers, swap.tokenizer)
     swap.report = new.report
-    _tokenize_again(trainer, before.inputs)
+    tokenize_again(trainer, before.inputs)
     if trainer.is_world_process_zero():
         warn(f"resuming with the vocabulary of {checkpoint}, in place of the one above: {new.report}")
 
 
-def _tokenize_again(trainer: AnyTrainer, inputs: TrainerInputs) -> None:
+def tokenize_again(trainer: AnyTrainer, inputs: TrainerInputs) -> None:
     args, evaluation = trainer.args, inputs.eval_dataset
+    if "input_ids" not in next(iter(trainer.train_dataset)):
+        return  # With images, it is the collator that tokenizes.
     eval_packing = args.packing if args.eval_packing is None else args.eval_packing
 
     def prepare(data_set: DataSet, name: str, packing: bool = eval_packing) -> Any:

@@ -20,11 +20,11 @@ from vocabx_hf.corpus.store import DocumentStore
 from vocabx_hf.options import VocabXConfig
 from vocabx_hf.progress import track
 from vocabx_hf.protection.boundaries import ForcedBoundaries
-from vocabx_hf.protection.detect.pii import private_spans
+from vocabx_hf.protection.pii import private_spans
 from vocabx_hf.tokenizer.base import BaseBpe
 from vocabx_hf.vocabulary.kernels.jit import Array
 from vocabx_hf.vocabulary.lattice.atoms import Atomiser, Steps
-from vocabx_hf.vocabulary.lattice.marks import SpanTagger
+from vocabx_hf.vocabulary.lattice.marks import MARK_TYPE, SpanTagger
 
 # A corpus of a few long examples counts as about this many documents, of at least this length.
 _FEW_DOCUMENTS, _MIN_DOCUMENT_LENGTH = 64, 4_000
@@ -117,7 +117,7 @@ class LatticeBuilder:
         ]
         numbers = _spread(np.arange(len(starts), dtype=np.int32) + self._n_documents, starts, offset)
         self._n_documents += len(starts)
-        marks = np.zeros(len(atom), np.uint8)
+        marks = np.zeros(len(atom), MARK_TYPE)
         if guarded and len(atom):
             marks = self._marker.marks(documents, origins, offset, np.where(atom == 0, offset, np.roll(offset, -1)))
         return Block(atom, step, price, numbers, marks)

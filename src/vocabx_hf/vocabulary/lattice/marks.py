@@ -9,14 +9,14 @@ import numpy as np
 import regex
 
 from vocabx_hf.corpus.rendering.document import Document
-from vocabx_hf.protection.detect.copies import may_be_name
-from vocabx_hf.protection.detect.free_text import free_spans, names_in_system_prompts, variable_prompt_spans
+from vocabx_hf.prices import GENERATED_ROLES
+from vocabx_hf.protection.detect.free_text import free_spans, is_prose, variable_prompt_spans
 from vocabx_hf.protection.detect.keys import Protections
 from vocabx_hf.protection.detect.records import Span, record_spans
 from vocabx_hf.vocabulary.kernels.jit import Array
 
 COPIED = 1  # in a value that an answer copies
-PRIVATE = 2  # in a name from a prompt, or in a template's date
+PRIVATE = 2  # in what may be a name, or in a template's date
 UNTOUCHABLE = COPIED | PRIVATE
 ANSWER_EDGE = 4  # an answer starts or ends here
 HOLDS_ANSWER_EDGE = 8  # the same, but inside this atom
@@ -24,16 +24,25 @@ ANSWER = 16  # in an answer; marked only for a preset that is for training, as a
 FREE = 32  # in free text that the model writes
 VARIABLE_PROMPT = 64  # in the part of a prompt that varies
 RECORD = 128  # in a prompt's JSON or tools, where those vary
+PROMPT = 256  # in any part of a prompt
+GIVEN_PROSE = 512  # in prose that will be trained on as people worded it
+MARK_TYPE = np.uint16
 
 _DATE = regex.compile(r"\d{4}-\d\d-\d\d|(?:\d\d? \p{L}{3,9}|\p{L}{3,9} \d\d?,) \d{4}")
 
 
 class SpanTagger:
-    def __init__(self, protections: Protections, by_role: bool, space_joins_digits: bool, dated: bool) -> None:
-        """`dated` says that the chat template prints today's date, which will be another when the model is served."""
+    def __init__(
+        self, protections: Protections, by_role: bool, space_joins_digits: bool, dated: bool, own_answers: bool = True
+    ) -> None:
+        """`dated` says that the chat template prints today's date, which will be another when the model is served.
+
+        `own_answers` says that the model will train on its own wording of the answers. Plain text it cannot reword.
+        """
+        self._own_answers = own_answers
         self._protections, self._by_role, self._dated = protections, by_role, dated
         self._space_joins_digits = space_joins_digits
-        self._kinds = {key.key: key.kind for key in protections.keys}
+        self._kinds = protections.kinds
 
     def marks(self, documents: Sequence[Document], origins: Sequence[int], starts: Array, ends: Array) -> Array:
         """The documents lie end to end at `origins`, and each position runs from its start to its end."""
@@ -41,9 +50,14 @@ class SpanTagger:
         if self._by_role:
             free = free_spans(documents, self._kinds, self._protections.scanner)
             answers = [document.answers() for document in documents]
-            read, names = variable_prompt_spans(documents), names_in_system_prompts(documents)
-            records = record_spans(documents)
-            by_mark = {ANSWER: answers, FREE: free, VARIABLE_PROMPT: read, RECORD: records, PRIVATE: names}
+            by_mark = {
+                ANSWER: answers,
+                FREE: free,
+                GIVEN_PROSE: list(map(self._given_prose, documents, free)),
+                PROMPT: [[(a, b) for role, a, b in each.spans() if role not in GENERATED_ROLES] for each in documents],
+                VARIABLE_PROMPT: variable_prompt_spans(documents),
+                RECORD: record_spans(documents),
+            }
             for mark, found in by_mark.items():
                 spans[mark] = [(at + a, at + b) for at, each in zip(origins, found, strict=False) for a, b in each]
         edges = []
@@ -52,7 +66,7 @@ class SpanTagger:
             for mark, start, end in self._untouchable(document):
                 spans[mark].append((origin + start, origin + end))
 
-        marks = np.zeros(len(starts), np.uint8)
+        marks = np.zeros(len(starts), MARK_TYPE)
         for mark, marked in spans.items():
             if marked:
                 lefts, rights = np.array(marked).T
@@ -66,6 +80,12 @@ class SpanTagger:
         marks[holder[(edge > starts[holder]) & (edge < ends[holder])]] |= HOLDS_ANSWER_EDGE
         return marks
 
+    def _given_prose(self, document: Document, free: list[Span]) -> list[Span]:
+        if self._own_answers and not document.is_plain:
+            return []
+        text = document.text
+        return [(start, end) for start, end in free if is_prose(text[start:end])]
+
     def _untouchable(self, document: Document) -> Iterator[tuple[int, int, int]]:
         """(mark, start, end) of the copied and the private text."""
         text, protections = document.text, self._protections
@@ -75,7 +95,8 @@ class SpanTagger:
                     yield COPIED, offset + value.start, offset + value.start + len(value.text)
         if protections.copy_finder:
             for start, end in protections.copy_finder.copies(document):
-                mark = PRIVATE if may_be_name(text[start:end]) else COPIED
-                yield mark, start - (self._space_joins_digits and text[start - 1] == " "), end
+                yield COPIED, start - (self._space_joins_digits and text[start - 1] == " "), end
+        if protections.names:
+            yield from ((PRIVATE, *span) for span in protections.names.private_spans(document))
         if self._dated and not document.is_plain:
             yield from ((PRIVATE, *match.span()) for match in _DATE.finditer(document.parts[0][1]))

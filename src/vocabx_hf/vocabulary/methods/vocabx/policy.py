@@ -16,7 +16,17 @@ import regex
 
 from vocabx_hf.options import VocabXConfig, check_choice
 from vocabx_hf.vocabulary.kernels.jit import Array
-from vocabx_hf.vocabulary.lattice.marks import ANSWER, ANSWER_EDGE, COPIED, FREE, PRIVATE, RECORD, VARIABLE_PROMPT
+from vocabx_hf.vocabulary.lattice.marks import (
+    ANSWER,
+    ANSWER_EDGE,
+    COPIED,
+    FREE,
+    GIVEN_PROSE,
+    PRIVATE,
+    PROMPT,
+    RECORD,
+    VARIABLE_PROMPT,
+)
 from vocabx_hf.vocabulary.lattice.usage import steps_across_answer_edges
 from vocabx_hf.vocabulary.methods.vocabx.repeats import Repeats
 
@@ -26,6 +36,8 @@ _MAX_STRAY_SHARE = 0.02
 _BOILERPLATE_SHARE, _BOILERPLATE_USES = 0.9, 1.1
 # Prompts quote the answers' structure, in schemas and earlier turns. A long list of tools does so many times over.
 _MIN_STRUCTURE_SHARE, _MIN_STRUCTURE_EXAMPLES = 0.1, 0.5
+# In people's prose, a macro must be how its first word goes on this often. So no word has two rival macros.
+_FIRM_SHARE = 0.6
 _LETTER, _DIGIT = regex.compile(r"\p{L}"), regex.compile(r"\p{N}")
 _KEY_OF_ARGUMENTS = regex.compile("^(?:arguments|parameters)$")
 _OPENING_BRACE, _CLOSING_BRACE = regex.compile(r"\{"), regex.compile(r"\}")
@@ -105,6 +117,12 @@ def _numbers(repeats: Repeats) -> Veto:
     return Veto(repeats.n_uses_touching(in_free_text) > repeats.n_uses / 2, is_number | leads_number)
 
 
+def _varied_prose(repeats: Repeats) -> Veto:
+    n_written = repeats.n_uses - repeats.n_uses_touching(repeats.marked(PROMPT))
+    is_prose = repeats.n_uses_touching(repeats.marked(GIVEN_PROSE)) > _MAX_STRAY_SHARE * n_written
+    return Veto(is_prose & (n_written < _FIRM_SHARE * n_written[repeats.first_atoms]))
+
+
 RULES = (
     Rule(
         "copied_values",
@@ -131,6 +149,11 @@ RULES = (
         "A number in free text is computed or copied digit by digit, and a macro would have the model recall it.",
         _numbers,
     ),
+    Rule(
+        "varied_prose",
+        "Macros that start with one word share its probability, so on people's wording greedy decoding passes it over.",
+        _varied_prose,
+    ),
 )
 
 
@@ -149,9 +172,17 @@ def keeps_guarantees(repeats: Repeats, barred: Sequence[str]) -> Veto:
     return Veto(macros, private | steps_across_answer_edges(repeats.lattice.marks, repeats.on_pretoken))
 
 
+def leaves_prompts_alone(repeats: Repeats, min_examples: int) -> Veto:
+    """Every token is one that the answers alone would have given. People edit their prompts, and keep them private."""
+    read = repeats.marked(PROMPT)
+    return Veto(repeats.n_uses - repeats.n_uses_touching(read) < min_examples, read)
+
+
 def apply_policy(repeats: Repeats, config: VocabXConfig, barred: Sequence[str]) -> tuple[Array, Array]:
     """The two masks of a `Veto`, over the guarantees and the rules that apply."""
     vetoes = [keeps_guarantees(repeats, barred), *(rule.veto(repeats) for rule in rules_of(config))]
+    if config.rules.is_for_training and not config.learn_prompts:
+        vetoes.append(leaves_prompts_alone(repeats, config.rules.min_examples))
     macros = np.logical_or.reduce([veto.macros for veto in vetoes])
     positions = np.logical_or.reduce([veto.positions for veto in vetoes if veto.positions is not None])
     return macros, positions

@@ -31,6 +31,15 @@ class Repeats:
     def n_uses(self) -> Array:
         return self.candidates.last - self.candidates.first
 
+    @property
+    def first_atoms(self) -> Array:
+        """The candidate that is only each one's first atom."""
+        parent = self.candidates.parent
+        first = np.where(parent > 0, parent, np.arange(len(parent)))
+        while (first[first] != first).any():
+            first = first[first]
+        return first
+
     def marked(self, mark: int) -> Array:
         return (self.lattice.marks & mark) > 0
 

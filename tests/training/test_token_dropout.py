@@ -17,9 +17,9 @@ from vocabx_hf.corpus.rendering.render import Renderer
 from vocabx_hf.measure.generation import generate
 from vocabx_hf.tokenizer.pieces import Pieces, without_macros
 from vocabx_hf.training.labels import labelled_ids
-from vocabx_hf.training.splits.batches import BatchResplitter, example_spans
-from vocabx_hf.training.splits.loops import MAX_COPIED_TOKENS, with_loop
-from vocabx_hf.training.splits.sequences import Resplit, Resplitter
+from vocabx_hf.training.token_dropout.batches import BatchResplitter, example_spans
+from vocabx_hf.training.token_dropout.loops import MAX_COPIED_TOKENS, with_loop
+from vocabx_hf.training.token_dropout.sequences import Resplit, Resplitter
 
 
 @functools.cache
@@ -109,8 +109,8 @@ def test_the_text_stays_and_each_label_is_how_the_text_goes_on(style, seed, stri
 
 @pytest.mark.parametrize("style", toys.STYLES)
 def test_the_model_learns_to_go_on_from_a_token_that_stopped_short_of_a_macro(style, monkeypatch):
-    monkeypatch.setattr("vocabx_hf.training.splits.sequences.CUT_EXAMPLES", 0)
-    monkeypatch.setattr("vocabx_hf.training.splits.sequences.is_record", lambda _: False)
+    monkeypatch.setattr("vocabx_hf.training.token_dropout.sequences.CUT_EXAMPLES", 0)
+    monkeypatch.setattr("vocabx_hf.training.token_dropout.sequences.is_record", lambda _: False)
     _, pieces = adapted(style)
     macro = min(pieces.of_macros, key=lambda i: (len(pieces.of_macros[i]), i))
     ids = [macro] * 400
@@ -124,8 +124,8 @@ def test_the_model_learns_to_go_on_from_a_token_that_stopped_short_of_a_macro(st
 
 @pytest.mark.parametrize(("note", "is_prose"), [("file", False), ("the file is a list of values, and " * 3, True)])
 def test_only_an_answer_with_prose_has_its_macros_shortened(note, is_prose, monkeypatch):
-    monkeypatch.setattr("vocabx_hf.training.splits.sequences.CUT_EXAMPLES", 0)
-    monkeypatch.setattr("vocabx_hf.training.splits.sequences._MAX_REST_TOKENS", 100)  # These macros are long.
+    monkeypatch.setattr("vocabx_hf.training.token_dropout.sequences.CUT_EXAMPLES", 0)
+    monkeypatch.setattr("vocabx_hf.training.token_dropout.sequences._MAX_REST_TOKENS", 100)  # These macros are long.
     tokenizer, pieces = adapted("qwen")
     answer = json.dumps({"queue": "BillingDispute", "priority": 40, "customer": "Al", "note": note})
     ids, labels = encoded(tokenizer, toys.chat("Good morning", answer))
@@ -135,8 +135,8 @@ def test_only_an_answer_with_prose_has_its_macros_shortened(note, is_prose, monk
 
 
 def test_a_long_fixed_text_is_not_spelt_out(monkeypatch):
-    monkeypatch.setattr("vocabx_hf.training.splits.sequences.CUT_EXAMPLES", 0)
-    monkeypatch.setattr("vocabx_hf.training.splits.sequences.is_record", lambda _: False)
+    monkeypatch.setattr("vocabx_hf.training.token_dropout.sequences.CUT_EXAMPLES", 0)
+    monkeypatch.setattr("vocabx_hf.training.token_dropout.sequences.is_record", lambda _: False)
     _, pieces = adapted("qwen")
     resplitter = Resplitter(pieces)
     assert max(map(len, pieces.of_macros.values())) > 8
@@ -214,7 +214,7 @@ def test_a_tenth_of_the_examples_loop_and_few_padded_batches_are_widened(padding
     batch = DataCollatorForLanguageModeling(tokenizer.pad_token_id, padding_free=padding_free)(examples)
     resplitter, n_loops = BatchResplitter(tokenizer, config(tmp_path), None), []
     for step in range(300):
-        with mock.patch("vocabx_hf.training.splits.batches.with_loop", wraps=with_loop) as looped:
+        with mock.patch("vocabx_hf.training.token_dropout.batches.with_loop", wraps=with_loop) as looped:
             resplitter(batch, step)
         n_loops.append(looped.call_count)
     assert sum(n_loops) / (300 * 8) == pytest.approx(0.1, abs=0.035)

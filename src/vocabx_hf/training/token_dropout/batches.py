@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -12,8 +12,8 @@ from torch.nn.utils.rnn import pad_sequence
 
 from vocabx_hf.hints import FastTokenizer
 from vocabx_hf.tokenizer.pieces import Pieces
-from vocabx_hf.training.splits.loops import LOOPED_EXAMPLES, with_loop
-from vocabx_hf.training.splits.sequences import Resplit, Resplitter
+from vocabx_hf.training.token_dropout.loops import LOOPED_EXAMPLES, with_loop
+from vocabx_hf.training.token_dropout.sequences import Resplit, Resplitter
 
 # The batches whose prompts are stripped. It is all of a batch or none, since one long row pads the others.
 STRIPPED_BATCHES = 0.15
@@ -27,23 +27,37 @@ _OF_PACKING = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
 
 
 class BatchResplitter:
-    def __init__(self, tokenizer: FastTokenizer, args: Any, context: int | None, loops: bool = True) -> None:
-        """`context` is the most tokens that the model reads. Without `loops`, every text stays as it is."""
-        self._pieces, self._args, self._loops = Pieces(tokenizer), args, loops
+    def __init__(
+        self, tokenizer: FastTokenizer, args: Any, context: int | None, disabled_steps: Collection[str] = ()
+    ) -> None:
+        """`context` is the most tokens that the model reads."""
+        self._pieces, self._args, self._disabled = Pieces(tokenizer), args, disabled_steps
         self._resplitter = Resplitter(self._pieces)
         self._pad_id = next(i for i in (tokenizer.pad_token_id, tokenizer.eos_token_id, 0) if i is not None)
         self._max_length = args.max_length or context or 1 << 30
-        self.was_used = False
+        self._n_stripped = self._n_too_long = 0
+        self._n_batches = self._n_understood = 0
+
+    @property
+    def has_only_misunderstood(self) -> bool:
+        """Whether there were batches, and none was of a kind that can be resplit."""
+        return self._n_batches > 0 == self._n_understood
+
+    @property
+    def has_taught_stripping(self) -> bool:
+        """Whether the model has read prompts without their macros. It has not if most were then too long."""
+        return self._n_stripped > self._n_too_long
 
     def __call__(self, batch: Any, step: int) -> Any:
         """The choices follow from the seed, the step and the batch, so that a resumed run makes the same."""
+        self._n_batches += 1
         if not _is_understood(batch):
             return batch
-        self.was_used = True
+        self._n_understood += 1
         ids, labels = batch["input_ids"].tolist(), batch["labels"].tolist()
-        chance = random.Random(hash((self._args.seed, step, *ids[0])))
-        strips = chance.random() < STRIPPED_BATCHES
-        looped = self._looped_share(batch, chance)
+        rng = random.Random(hash((self._args.seed, step, *ids[0])))
+        strips = rng.random() < STRIPPED_BATCHES and "token_dropout" not in self._disabled
+        looped = self._looped_share(batch, rng)
 
         rows = []
         for row, spans in enumerate(example_spans(batch)):
@@ -52,27 +66,32 @@ class BatchResplitter:
             examples = []
             for start, end in spans:
                 own = Resplit(ids[row][start:end], labels[row][start:end], list(range(end - start)))
-                new = self._varied(own, strips, looped, chance) if _is_plain(own) else own
-                if len(new.ids) - len(own.ids) > room or len(new.ids) > self._max_length:
+                new = self._varied(own, strips, looped, rng) if _is_plain(own) else own
+                fits = len(new.ids) - len(own.ids) <= room and len(new.ids) <= self._max_length
+                if strips and _is_plain(own):
+                    self._n_stripped += fits
+                    self._n_too_long += not fits
+                if not fits:
                     new = own
                 room -= len(new.ids) - len(own.ids)
                 examples.append(new._replace(sources=[start + at for at in new.sources]))
             rows.append(examples)
         return self._collated(batch, rows)
 
-    def _looped_share(self, batch: Mapping[str, Any], chance: random.Random) -> float:
+    def _looped_share(self, batch: Mapping[str, Any], rng: random.Random) -> float:
         """The share of this batch's examples that get a loop. Only a batch without padding has `position_ids`."""
-        if not self._loops:
+        if "loops" in self._disabled:
             return 0
         if "position_ids" in batch:
             return LOOPED_EXAMPLES
-        return LOOPED_EXAMPLES / _LOOPED_BATCHES if chance.random() < _LOOPED_BATCHES else 0
+        return LOOPED_EXAMPLES / _LOOPED_BATCHES if rng.random() < _LOOPED_BATCHES else 0
 
-    def _varied(self, example: Resplit, strips: bool, looped: float, chance: random.Random) -> Resplit:
-        start = self._resplitter.last_answer_start(example.ids, example.labels, chance)
-        example = self._resplitter.resplit(example, start, strips, chance)
-        if chance.random() < looped:
-            return with_loop(example, start, self._pieces, chance)
+    def _varied(self, example: Resplit, strips: bool, looped: float, rng: random.Random) -> Resplit:
+        start = self._resplitter.last_answer_start(example.ids, example.labels, rng)
+        if "token_dropout" not in self._disabled:
+            example = self._resplitter.resplit(example, start, strips, rng)
+        if rng.random() < looped:
+            return with_loop(example, start, self._pieces, rng)
         return example
 
     def _collated(self, batch: Mapping[str, Any], rows: list[list[Resplit]]) -> dict[str, Any]:

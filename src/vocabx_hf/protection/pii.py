@@ -1,6 +1,6 @@
 """Find the strings that must not become tokens, however often they repeat.
 
-Names are left to `copies`. Street addresses and other private prose are not found: see docs/privacy.md.
+Names are left to `names`. Street addresses and other private prose are not found: see docs/privacy.md.
 
 The patterns are slow, so each is tried only where a quick search has found a hint. Every match holds one.
 """

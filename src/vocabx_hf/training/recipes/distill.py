@@ -5,11 +5,10 @@ All that takes long is kept beside the output folder as it is done, so a run tha
 
 from __future__ import annotations
 
-import hashlib
-import json
 import shutil
+import sys
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,31 +18,32 @@ from vocabx_hf.corpus.seen import SeenPrompts
 from vocabx_hf.errors import VocabXError
 from vocabx_hf.folders import ANSWERS_FILE, has_adapter, has_weights, work_folder
 from vocabx_hf.folders.guards import check_not_base, set_beside
-from vocabx_hf.folders.writing import atomic_write, replacing
-from vocabx_hf.hints import FastTokenizer
-from vocabx_hf.measure.evaluation import Judging, answers_of, compare
+from vocabx_hf.folders.writing import replacing
+from vocabx_hf.measure.evaluation import Judging, compare
 from vocabx_hf.measure.generation import Cap
 from vocabx_hf.measure.held_out import HeldOut, split_by_prompt
-from vocabx_hf.measure.scoring import Answer
 from vocabx_hf.measure.verdict import MIN_EXAMPLES
 from vocabx_hf.options import FinetuneConfig, VocabXConfig
 from vocabx_hf.progress import stage, warn
 from vocabx_hf.publish.licences import copy_licences
 from vocabx_hf.publish.rendering import write_report
 from vocabx_hf.report import PASSING, Report, change, sections
-from vocabx_hf.report.digests import digest_of_folder
-from vocabx_hf.tokenizer.loading import load_tokenizer, reading, repo_config, repo_file, stored_report
+from vocabx_hf.tokenizer.loading import context_of, load_tokenizer, reading, repo_config, repo_file, stored_report
 from vocabx_hf.tokenizer.vocabulary import Vocabulary
-from vocabx_hf.training.distillation.answers import Answerer
-from vocabx_hf.training.recipes.adapt import Job, adapt_model
+from vocabx_hf.training.recipes.adapt import Job, adapt_model, digest_of
 from vocabx_hf.training.recipes.with_control import would_displace_better
+from vocabx_hf.training.stages.answerer import Answerer, Prompt, identity_of
+from vocabx_hf.training.stages.own_answers import AnswerRewriter, OwnAnswers
+from vocabx_hf.training.stages.plan import protections_of
+from vocabx_hf.training.stages.running import SECOND_STAGE_RATE
+from vocabx_hf.vocabulary.learner import BaseModel
 
 # Each further attempt asks a token to occur in this many times as many examples.
 _STEP = 4
 
 
 @dataclass(frozen=True)
-class Plan:
+class Conversion:
     config: VocabXConfig
     recipe: FinetuneConfig
     n_samples: int
@@ -80,26 +80,25 @@ class Search:
     def __init__(
         self,
         teacher: str,
-        tokenizer: FastTokenizer,
+        base: BaseModel,
         learn: Callable[[VocabXConfig, Any], Vocabulary],
-        plan: Plan,
+        plan: Conversion,
         output: Path,
     ) -> None:
-        self._teacher, self._tokenizer, self._learn, self._plan = teacher, tokenizer, learn, plan
+        self._teacher, self._tokenizer, self._learn, self._plan = teacher, base.tokenizer, learn, plan
+        self._base = base
         self._output, self._work = output, work_folder(output)
-        self._identity = _identity_of(teacher) + str(tokenizer.chat_template)
-        file = self._work / "teacher_answers.jsonl"
-        self._answerer = Answerer(
-            teacher, self._identity, tokenizer, file, plan.max_new_tokens, plan.config.seed, plan.backend
-        )
+        self._identity = identity_of(teacher)
+        self._answerer = Answerer(teacher, base.tokenizer, self._identity, self._work, plan.backend)
 
     def run(self, examples: Sequence[Example], eval_examples: Sequence[Example] | None) -> tuple[Report, Path]:
         """The report and the folder of the first attempt that passes, or else of the best."""
-        training, validation = self._data(examples, eval_examples)
+        own, validation = self._data(examples, eval_examples)
+        training = own.examples
         plan, best, earlier = self._plan, None, None
         n_attempts = 1 if plan.config.vocabulary else plan.n_attempts
         for number in range(1, n_attempts + 1):
-            config = plan.config
+            config = replace(plan.config, own_answers=own.are_most)
             if number > 1:
                 config = replace(config, min_examples=config.rules.min_examples * _STEP ** (number - 1))
             vocabulary = self._learn(config, training)
@@ -108,8 +107,10 @@ class Search:
             earlier = vocabulary.report.fingerprint
 
             folder = self._trained(vocabulary, training)
-            theirs = self._answers(self._teacher, "teacher", validation.turns)
-            ours = self._answers(str(folder), folder.name, validation.turns)
+            cap = Cap(self._tokenizer, plan.max_new_tokens)
+            theirs = self._answerer.answers_to_judge(validation.turns, cap)
+            student = Answerer(str(folder), load_tokenizer(str(folder)), folder.name, self._work)
+            ours = student.answers_to_judge(validation.turns, cap)
             result = compare(str(folder), validation, theirs, ours, plan.judging, self._work / ANSWERS_FILE)
             warn(
                 f"attempt {number} of {n_attempts}, with {len(vocabulary.report.new_tokens):,} new tokens, is "
@@ -122,7 +123,7 @@ class Search:
         assert best
         return self._install(best[1])
 
-    def _data(self, examples: Sequence[Example], given: Sequence[Example] | None) -> tuple[list[Example], HeldOut]:
+    def _data(self, examples: Sequence[Example], given: Sequence[Example] | None) -> tuple[OwnAnswers, HeldOut]:
         everything = (*examples, *(given or ()))
         if any(isinstance(example, PlainText) for example in everything):
             raise VocabXError("Plain text has no prompt for the teacher to answer. Give chats, or a `prompt` column.")
@@ -131,17 +132,24 @@ class Search:
         renderer, taught = Renderer(self._tokenizer), SeenPrompts.load(self._teacher)
         examples, validation = self._split(examples, given, taught)
 
-        questions = _distinct(examples)
-        asked = [(example, 0) for example in _distinct([each for each in examples if each.awaits_answer])]
-        asked += [(example, draw) for draw in range(1, self._plan.n_samples + 1) for example in questions]
-        training = [example for example in examples if example.has_answer]
-        training += self._answerer.answered([example for example, _ in asked], [draw for _, draw in asked])
+        answered = [example for example in examples if example.has_answer]
+        unanswered = [example for example in examples if example.awaits_answer]
+        asked = [Prompt(example.unanswered()) for example in _distinct(unanswered)]
+        draws = range(1, self._plan.n_samples + 1)
+        asked += [Prompt(example.unanswered(), draw=draw) for draw in draws for example in _distinct(examples)]
+
+        config, limit = self._plan.config, self._plan.max_new_tokens
+        protections = protections_of(answered, self._base, config)
+        rewriter = AnswerRewriter(self._answerer, protections, context_of(self._teacher) or sys.maxsize, config.seed)
+        own = rewriter.rewrite(answered, asked, limit)
+        warn(own.summary)
+        training = own.examples
 
         labelled, description = [each for each in validation if not each.awaits_answer], "validation examples"
         if len(labelled) <= len(validation) / 2:
             # Against its own greedy answers the teacher would be perfect. A sample is as far from both models.
             questions = _distinct(validation)
-            labelled = self._answerer.answered(questions, [1] * len(questions))
+            labelled = rewriter.answered([Prompt(each.unanswered(), draw=1) for each in questions], limit)
             description = "validation prompts, against answers sampled from the teacher"
         if not (training and labelled):
             raise VocabXError(
@@ -152,8 +160,8 @@ class Search:
         seen = SeenPrompts.of(training, renderer)
         if all(map(taught.has_prompt, labelled)):
             held_out = HeldOut.of(labelled, seen, renderer)
-            return training, replace(held_out, description="examples that the teacher trained on", is_unseen=False)
-        return training, replace(HeldOut.of(labelled, seen | taught, renderer), description=description)
+            return own, replace(held_out, description="examples that the teacher trained on", is_unseen=False)
+        return own, replace(HeldOut.of(labelled, seen | taught, renderer), description=description)
 
     def _split(
         self, examples: Sequence[Example], given: Sequence[Example] | None, taught: SeenPrompts
@@ -169,22 +177,16 @@ class Search:
         return [*training, *filter(taught.has_prompt, examples)], validation
 
     def _trained(self, vocabulary: Vocabulary, training: Sequence[Example]) -> Path:
-        job = Job(self._teacher, training, self._plan.recipe, teacher_cache=self._work / "teacher_outputs")
-        folder = self._work / f"attempt-{_digest(self._identity, vocabulary.report.fingerprint, job.recipe, training)}"
+        recipe = replace(self._plan.recipe, rate_factor=SECOND_STAGE_RATE)
+        job = Job(self._teacher, training, recipe, disabled_steps=self._plan.config.disabled_steps)
+        folder = self._work / f"attempt-{digest_of(self._identity, vocabulary.report.fingerprint, job)}"
         if not has_weights(folder):
             with replacing(folder) as draft:
                 adapt_model(job, lambda: vocabulary, draft)
         return folder
 
-    def _answers(self, model: str, name: str, turns: Sequence[Example]) -> list[Answer]:
-        cap = Cap(self._tokenizer, self._plan.max_new_tokens)
-        file = self._work / f"validation-{_digest(name, self._identity, cap.n_tokens, turns)}.json"
-        if not file.exists():
-            atomic_write(file, json.dumps(list(map(asdict, answers_of(model, turns, cap)))))
-        return [Answer(**stored) for stored in json.loads(file.read_text())]
-
     def _install(self, folder: Path) -> tuple[Report, Path]:
-        """The attempts' weights then go. The teacher's answers and outputs stay, for another run."""
+        """The attempts' weights then go. The teacher's answers stay, for another run."""
         report, place = stored_report(str(folder)), self._output
         assert report
         if would_displace_better(report, self._output):
@@ -198,26 +200,12 @@ class Search:
         return report, place
 
 
-def _identity_of(model: str) -> str:
-    """It changes with the weights: a folder's digest, or a Hub repo's commit."""
-    if Path(model).is_dir() and has_weights(Path(model)):
-        return digest_of_folder(Path(model))
-    if Path(model).is_dir():
-        return str([(path.name, path.stat().st_mtime_ns) for path in sorted(Path(model).iterdir())])
-    config = repo_file(model, "config.json")
-    return config.parent.name if config else model
-
-
 def _question(example: Example) -> str:
     return str(example.unanswered().to_row())
 
 
 def _distinct(examples: Sequence[Example]) -> list[Example]:
     return list({_question(example): example for example in examples}.values())
-
-
-def _digest(*parts: Any) -> str:
-    return hashlib.sha256(repr(parts).encode()).hexdigest()[:12]
 
 
 def _rank(result: sections.Evaluation) -> tuple[bool, bool, float]:

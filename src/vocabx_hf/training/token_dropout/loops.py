@@ -3,7 +3,8 @@
 A pretrained model takes a repeat as a reason to repeat again, and right answers never show it otherwise. Macros make
 it worse: a sentence is a few likely tokens, so greedy decoding comes round sooner. Here a stretch of the answer is
 read several times. The first copy is not learnt. After each the label is how the answer really goes on, and within
-the later ones it is the token that closes the answer. Some of these places are learnt.
+the later ones it is the token that closes the answer. Some of these places are learnt, and none
+that would break the answer's syntax.
 
 A record of keys and short values, as most tool calls are, repeats itself and its prompt by design. Taught to leave any
 repeat, a model copies those worse. So a record gets no loop, unless it holds a sentence or a list, which may run away.
@@ -11,12 +12,13 @@ repeat, a model copies those worse. So a record gets no loop, unless it holds a 
 
 from __future__ import annotations
 
+import json
 import random
+import re
 from itertools import groupby
 
 from vocabx_hf.tokenizer.pieces import Pieces
-from vocabx_hf.training.splits.records import is_record
-from vocabx_hf.training.splits.sequences import Resplit
+from vocabx_hf.training.token_dropout.sequences import Resplit
 
 LOOPED_EXAMPLES = 0.1
 # The copies of a loop, together. That is two of a sentence, and it bounds what they cost.
@@ -28,18 +30,25 @@ _MAX_GROWTH = 2
 _PIECES_A_LABEL = 3
 # Fewer repeated tokens may be meant, as in a name or a list of zeros.
 _MIN_LOOP_TOKENS = 8
+_SYNTAX = re.compile(rb'["{}\[\]<>]')
+# A third or more of a call's pieces hold such a mark, and about a tenth of those of a grade with its reasoning.
+_MIN_SYNTAX_SHARE = 0.2
+# So many pieces with no such mark are a sentence. A date or a name takes about ten.
+_SENTENCE_PIECES = 16
+# Most stretches of a record would break it, so several are tried.
+_N_TRIES = 20
 
 
-def with_loop(example: Resplit, answer_start: int, pieces: Pieces, chance: random.Random) -> Resplit:
+def with_loop(example: Resplit, answer_start: int, pieces: Pieces, rng: random.Random) -> Resplit:
     """The example with a stretch of its last answer repeated, or as it is if the answer has no place for that."""
     ids, labels, sources = example
     closed = _closed_parts(example, answer_start, pieces)
     if not closed:
         return example
-    (part,) = chance.choices(closed, list(map(len, closed)))
+    (part,) = rng.choices(closed, list(map(len, closed)))
     spelt = {at: pieces.of_macros.get(ids[at], (ids[at],)) for at in part}
     texts = pieces.piece_texts(ids[part.start : part.stop])
-    if is_record(texts) and not any(b"[" in text for text in texts):
+    if _is_record(texts) and not any(b"[" in text for text in texts):
         return example
     n_copied = min(MAX_COPIED_TOKENS, _MAX_GROWTH * len(part))
 
@@ -51,25 +60,59 @@ def with_loop(example: Resplit, answer_start: int, pieces: Pieces, chance: rando
     ]
     # A real loop comes back to a word, and goes on from it as it did the first time.
     natural = [(first, end) for first, end in stretches if spelt[first - 1][-1] == spelt[end - 1][-1]]
-    first, end = chance.choice(natural if natural and chance.random() < 0.5 else stretches)
-    # Where the answer itself goes on with the stretch, there is no way out to learn.
-    if labels[end] in (labels[first], -100):
+    preferred = natural if natural and rng.random() < 0.5 else stretches
+    syntax = _Syntax(ids[part.start : part.stop], pieces)
+    for first, end in rng.choices(preferred, k=_N_TRIES):
+        before, stretch = ids[part.start : end], ids[first:end]
+        # Where the answer itself goes on with the stretch, there is no way out to learn.
+        has_way_out = labels[end] not in (labels[first], -100)
+        if has_way_out and syntax.holds_for(before + 2 * stretch + ids[end : part.stop]):
+            break
+    else:
         return example
 
     length = end - first
     n_copies = n_copied // length
-    n_unlearnt = max(length, _MIN_LOOP_TOKENS)
-    ways_out = dict.fromkeys(range(n_unlearnt, n_copies * length), labels[part[-1]])
+    copies, closing = stretch * n_copies, labels[part[-1]]
+    late_places = range(max(length, _MIN_LOOP_TOKENS), len(copies))
+    ways_out = {at: closing for at in late_places if syntax.holds_for([*before, *copies[:at], closing])}
     ways_out |= dict.fromkeys(range(length, n_copies * length, length), labels[end])
     n_labels = min(len(ways_out), len(texts) // _PIECES_A_LABEL)
-    learnt = dict(chance.sample(list(ways_out.items()), n_labels))
+    learnt = dict(rng.sample(list(ways_out.items()), n_labels))
     learnt[0] = labels[end]  # Nothing is repeated yet, and this is the answer's own label.
     looped = [learnt.get(at, -100) for at in range(n_copies * length)]
     return Resplit(
-        ids[:end] + ids[first:end] * n_copies + ids[end:],
+        ids[:end] + copies + ids[end:],
         labels[:end] + looped + labels[end:],
         sources[:end] + sources[first:end] * n_copies + sources[end:],
     )
+
+
+class _Syntax:
+    """What a way out of a loop must keep of an answer: it is JSON if that was, and it closes what it opens."""
+
+    def __init__(self, ids: list[int], pieces: Pieces) -> None:
+        self._pieces = pieces
+        self._form = self._form_of(ids)
+
+    def holds_for(self, ids: list[int]) -> bool:
+        return self._form_of(ids) == self._form
+
+    def _form_of(self, ids: list[int]) -> tuple[bool, bytes]:
+        """Whether the text is JSON. If it is not, its quotes and brackets, which may be those of any other syntax."""
+        text = b"".join(map(self._pieces.bytes_of, ids))
+        try:
+            json.loads(text)
+        except (ValueError, RecursionError):
+            return False, b"".join(_SYNTAX.findall(text))
+        return True, b""
+
+
+def _is_record(texts: list[bytes]) -> bool:
+    """Whether an answer, given as its pieces, is keys and short values with no sentence among them."""
+    is_mark = [bool(_SYNTAX.search(text)) for text in texts]
+    has_sentence = any(not marks and len(list(run)) >= _SENTENCE_PIECES for marks, run in groupby(is_mark))
+    return sum(is_mark) >= _MIN_SYNTAX_SHARE * len(texts) and not has_sentence
 
 
 def _closed_parts(example: Resplit, answer_start: int, pieces: Pieces) -> list[range]:

@@ -1,1 +1,0 @@
-"""Teach a model with a new vocabulary from a fine-tuned one that has the old."""

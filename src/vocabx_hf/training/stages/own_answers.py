@@ -1,0 +1,206 @@
+"""Put a model's own wording in place of the prose of its training answers, and keep all that is true from the data.
+
+People word one thing in many ways, and a macro must commit to several words at once. Trained on their answers, it
+learns a mixture, which greedy decoding turns into repeats or stops short of. A model's greedy answers have one wording
+for each prompt. This is sequence-level distillation (Kim and Rush, 2016).
+
+The model is given each answer's opening, up to its prose. What it writes is taken only if it stops, repeats itself no
+more than the given answer, and has that answer's labels, values, names and numbers, and no others.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import zip_longest
+from typing import NamedTuple
+
+from vocabx_hf.corpus.examples.example import Chat, Example
+from vocabx_hf.corpus.examples.messages import calls_of
+from vocabx_hf.corpus.rendering.document import Document
+from vocabx_hf.errors import VocabXError
+from vocabx_hf.measure.scoring import json_values
+from vocabx_hf.measure.writing import invented_values, n_repeated_phrases, repeats_a_phrase
+from vocabx_hf.protection.answer_formats import BARE
+from vocabx_hf.protection.detect.free_text import free_spans, is_prose
+from vocabx_hf.protection.detect.keys import Protections
+from vocabx_hf.training.distributed.processes import say
+from vocabx_hf.training.stages.answerer import Answerer, Prompt, Written
+
+# Each round puts one more label right. The article's grader has five.
+_MAX_ROUNDS = 8
+# An answer that is this much longer than any in the data has run away.
+_SPARE_TOKENS = 16
+# For data that has prompts alone.
+_DEFAULT_LIMIT = 512
+_FINAL_NUMBER = re.compile(r"(-?\d+(?:[.,]\d+)*)\D{0,24}\Z")
+
+
+class OwnAnswers(NamedTuple):
+    examples: list[Example]
+    n_own: int
+    """The answers that the model wrote."""
+    n_given: int
+    """The answers with prose that stay as the data has them."""
+
+    @property
+    def are_most(self) -> bool:
+        return self.n_own >= self.n_given
+
+    @property
+    def summary(self) -> str:
+        sentences = [f"{self.n_own:,} answers are in the model's own words."]
+        if self.n_given:
+            sentences.append(f"{self.n_given:,} stay as the data has them, since its own were not faithful to those.")
+        if not self.are_most:
+            sentences.append("As those are most, less of the prose is fused.")
+        return " ".join(sentences)
+
+
+class _Value(NamedTuple):
+    key: str
+    text: str | None
+    """None for free text, which may be worded in any way."""
+    start: int
+
+
+@dataclass
+class _Draft:
+    """One answer on its way."""
+
+    turn: Example
+    prompt: str
+    reference: str
+    prefill: str = ""
+    has_prose: bool = False
+    labels_lead: bool = False
+    """Whether its prose explains labels that come first. Prose that leads up to a label must reach it unaided."""
+    own: str | None = None
+
+
+class AnswerRewriter:
+    def __init__(self, answerer: Answerer, protections: Protections, max_length: int, seed: int = 0) -> None:
+        """`protections` were found in the given answers. A prompt beyond `max_length` is not answered."""
+        self._answerer, self._protections, self._max_length = answerer, protections, max_length
+        self._tokenizer, self._renderer = answerer.tokenizer, answerer.renderer
+        self._kinds, self._seed = protections.kinds, seed
+
+    def rewrite(self, examples: Sequence[Example], prompts: Sequence[Prompt], limit: int | None = None) -> OwnAnswers:
+        """`prompts` have no answers. `limit` is the most tokens in one; by default the data says."""
+        by_example = [list(map(self._draft, example.turns())) for example in examples]
+        drafts = [draft for each in by_example for draft in each]
+        self._find_prose(drafts)
+        longest = max((len(self._tokenizer.tokenize(draft.reference)) for draft in drafts), default=0)
+        limit = limit or (longest + _SPARE_TOKENS if drafts else _DEFAULT_LIMIT)
+
+        waiting = [draft for draft in drafts if draft.has_prose and self._can_answer(draft)]
+        for _ in range(_MAX_ROUNDS):
+            asked = [Prompt(draft.turn, self._healed(draft)) for draft in waiting]
+            answers = zip(waiting, self._answerer.answer(asked, limit), strict=True)
+            waiting = [draft for draft, written in answers if self._needs_another_round(draft, written)]
+
+        rewritten = [
+            example.with_answers([draft.own for draft in each])
+            for example, each in zip(examples, by_example, strict=True)
+        ]
+        answered = self.answered(prompts, limit)
+        n_own = sum(draft.own is not None for draft in drafts)
+        n_given = sum(draft.has_prose for draft in drafts) - n_own
+        return OwnAnswers(rewritten + answered, n_own + len(answered), n_given)
+
+    def answered(self, prompts: Sequence[Prompt], limit: int) -> list[Example]:
+        """The prompts with the model's answers, which there is no reference to hold to.
+
+        Those that repeat themselves or do not stop are left out. If most do, that is the task's or the limit's doing.
+        """
+        prompts = [prompt for prompt in prompts if self._can_answer(self._draft(prompt.turn))]
+        written = self._answerer.answer(prompts, limit, self._seed)
+        n_cut = sum(not each.stopped for each in written)
+        keeps_cut = n_cut > len(written) / 2
+        keeps_repeats = sum(repeats_a_phrase(each.text) for each in written) > len(written) / 2
+        if n_cut:
+            fate = "They are trained on as far as they go" if keeps_cut else "They are left out"
+            say(f"{n_cut:,} of the model's {len(written):,} answers did not stop within {limit:,} tokens. {fate}.")
+        return [
+            replace(prompt.turn.answered(text), is_unfinished=not stopped)
+            for prompt, (text, stopped) in zip(prompts, written, strict=True)
+            if (stopped or keeps_cut) and (keeps_repeats or not repeats_a_phrase(text))
+            if self._survives_template(prompt.turn, text)
+        ]
+
+    def _draft(self, turn: Example) -> _Draft:
+        question = self._renderer.question(turn)
+        return _Draft(turn, question.prompt, question.reference)
+
+    def _find_prose(self, drafts: Sequence[_Draft]) -> None:
+        documents = [_as_document(draft.reference) for draft in drafts]
+        for draft, spans in zip(drafts, free_spans(documents, self._kinds, self._protections.scanner), strict=True):
+            draft.has_prose = any(is_prose(draft.reference[start:end]) for start, end in spans)
+            if draft.has_prose:
+                first = min(spans)[0]
+                draft.prefill = draft.reference[:first]
+                leading = (value for value in self._values(draft.reference) if value.start < first)
+                draft.labels_lead = any(self._kinds[value.key] == "decision" for value in leading)
+
+    def _can_answer(self, draft: _Draft) -> bool:
+        """A call comes from the data whole, with any words beside it."""
+        has_calls = isinstance(draft.turn, Chat) and calls_of(draft.turn.messages[-1])
+        n_tokens = len(self._tokenizer.encode(draft.prompt + draft.reference, verbose=False))
+        return not has_calls and n_tokens < self._max_length
+
+    def _healed(self, draft: _Draft) -> str:
+        """The prefill without its last token, which the prose might have joined."""
+        encoded = self._tokenizer(draft.prefill, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+        starts = [start for start, _ in encoded["offset_mapping"]]
+        ends_in_label = draft.prefill[-1:].isalnum()
+        return draft.prefill if ends_in_label or not starts else draft.prefill[: starts[-1]]
+
+    def _needs_another_round(self, draft: _Draft, written: Written) -> bool:
+        """Take the answer, refuse it, or put its first wrong value right in a longer prefill."""
+        text = written.text
+        pairs = zip_longest(self._values(text), self._values(draft.reference))
+        ours, true = next((pair for pair in pairs if not all(pair) or pair[0][:2] != pair[1][:2]), (None, None))
+        if not (ours or true):
+            if written.stopped and self._is_faithful(draft, text):
+                draft.own = text
+            return False
+        if not (draft.labels_lead and ours and true and ours.key == true.key and ours.start >= len(draft.prefill)):
+            return False
+        # The character after the value closes it.
+        draft.prefill = text[: ours.start] + draft.reference[true.start :][: len(true.text or "") + 1]
+        return True
+
+    def _values(self, text: str) -> list[_Value]:
+        found = [
+            _Value(value.key, None if self._kinds[value.key] == "free" else value.text, origin + value.start)
+            for origin, value in self._protections.scanner.values(_as_document(text))
+            if value.key in self._kinds and value.format is not BARE
+        ]
+        return sorted(found, key=lambda value: value.start)
+
+    def _is_faithful(self, draft: _Draft, text: str) -> bool:
+        reference = draft.reference
+        # A number that ends the answer and is not in the prompt has been worked out.
+        result = [number for number in _FINAL_NUMBER.findall(reference) if invented_values(number, draft.prompt)]
+        return (
+            (json_values(text) is None) == (json_values(reference) is None)
+            and text.count("</think>") == reference.count("</think>")
+            and n_repeated_phrases(text) <= n_repeated_phrases(reference)
+            and not invented_values(text, f"{draft.prompt}\n{reference}")
+            and not invented_values(reference, text)
+            and (not result or _FINAL_NUMBER.findall(text) == result)
+            and self._survives_template(draft.turn, text)
+        )
+
+    def _survives_template(self, turn: Example, text: str) -> bool:
+        """A template may drop a part of an answer, or refuse it."""
+        with suppress(VocabXError):
+            rendered = self._renderer.question(turn.answered(text)).reference
+            return bool(text.strip()) and "".join(text.split()) in "".join(rendered.split())
+        return False
+
+
+def _as_document(answer: str) -> Document:
+    return Document((("assistant", answer),))

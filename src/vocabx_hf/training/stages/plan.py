@@ -1,0 +1,129 @@
+"""Decide whether a run takes two stages, and hold what its second stage needs."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from vocabx_hf.corpus.examples.example import Chat, Example, PlainText
+from vocabx_hf.corpus.examples.shapes import parse_example
+from vocabx_hf.corpus.reading.sources import Source, rows_of
+from vocabx_hf.corpus.rendering.render import Renderer
+from vocabx_hf.corpus.rendering.roles import with_roles
+from vocabx_hf.corpus.store import DocumentStore
+from vocabx_hf.errors import VocabXError
+from vocabx_hf.measure.evaluation import Judging
+from vocabx_hf.options import VocabXConfig
+from vocabx_hf.protection.detect.free_text import prose_spans
+from vocabx_hf.protection.detect.keys import Protections, find_protections
+from vocabx_hf.protection.detect.scanning import AnswerScanner
+from vocabx_hf.registry import CONTROL
+from vocabx_hf.tokenizer.vocabulary import Vocabulary
+from vocabx_hf.training.distributed.processes import say
+from vocabx_hf.vocabulary.learner import BaseModel
+
+# Enough examples to tell what kind of answers the data has.
+N_SAMPLED = 300
+# The most examples that a model answers itself. More would add few phrases, and outlast the training.
+MAX_ANSWERED = 50_000
+# Below this share of the answers' text, fusing prose less costs less than a second stage does.
+_MIN_PROSE_SHARE = 0.1
+
+Learn = Callable[[VocabXConfig, Iterable[Example], Sequence[Example] | None], Vocabulary]
+"""Takes the options, the examples to learn from, and those to measure the saving on."""
+
+
+@dataclass
+class Plan:
+    """A swap that waits for `train`. Until then the model has its base's vocabulary, as a control does."""
+
+    config: VocabXConfig
+    learn: Learn
+    base: BaseModel
+    examples: Sequence[Example]
+    output: Path
+    """The folder that the control and the unfinished work go beside."""
+    evaluation: Sequence[Example] = ()
+    prompts: Sequence[Example] = ()
+    judging: Judging = field(default_factory=Judging)
+    max_length: int | None = None
+    """If given, a longer example keeps its end. Otherwise it is cut as the trainer's settings say."""
+    teacher: Any = None
+    """A model or its name, which stands in for the first stage."""
+    cache: Path | None = None
+    """Where the model's answers are kept, if not beside the output."""
+    protections: Protections = field(init=False)
+
+    def __post_init__(self) -> None:
+        """What can fail does so now, and not after the first stage."""
+        renderer = Renderer(self.base.tokenizer)
+        self.examples = list(with_roles(self.examples, renderer, self.config.response_marker))
+        self.evaluation = list(with_roles(self.evaluation, renderer, self.config.response_marker))
+        self.protections = protections_of(self.examples, self.base, self.config)
+        if self.config.vocabulary:
+            self.learn(self.config, (), None)
+
+
+def takes_two_stages(
+    sample: Sequence[Example], base: BaseModel, config: VocabXConfig, has_prompts: bool, obstacle: str = ""
+) -> bool:
+    """`obstacle` says why no answers can be generated, if the caller knows of a reason."""
+    if config.method == CONTROL or config.own_answers is False:
+        if has_prompts:
+            raise VocabXError("With own_answers=False or method='none', nothing would answer `prompts`. Leave it out.")
+        return False
+    sample = list(with_roles(sample, Renderer(base.tokenizer), config.response_marker))
+    is_asked_for = config.own_answers is True or has_prompts
+    if not (is_asked_for or _prose_share(sample, base) >= _MIN_PROSE_SHARE):
+        return False
+    if sum(isinstance(example, PlainText) for example in sample) > len(sample) / 2:
+        obstacle = "the texts show no prompts (response_marker= can say where they end)"
+    if obstacle:
+        explain_one_stage(obstacle, is_asked_for)
+    return not obstacle
+
+
+def explain_one_stage(obstacle: str, is_asked_for: bool) -> None:
+    if is_asked_for:
+        raise VocabXError(f"The model cannot train on its own answers, since {obstacle}. Pass own_answers=False.")
+    say(f"the model cannot train on its own answers, since {obstacle}. So less of the prose is fused.")
+
+
+def for_given_answers(config: VocabXConfig) -> VocabXConfig:
+    """The options for a vocabulary that will train on people's wording."""
+    return config if config.method == CONTROL else replace(config, own_answers=False)
+
+
+def protections_of(examples: Sequence[Example], base: BaseModel, config: VocabXConfig) -> Protections:
+    """What an own answer must keep of the given one, whatever the vocabulary is allowed to fuse."""
+    if not examples:
+        return Protections(AnswerScanner(base.bpe.added_pattern))
+    documents = DocumentStore.of(map(Renderer(base.tokenizer).render, examples))
+    named = {key: kind for key, kind in config.named_protections.items() if kind != "none"}
+    return find_protections(documents, base.bpe, VocabXConfig(protect=named or None))
+
+
+def _prose_share(sample: Sequence[Example], base: BaseModel) -> float:
+    protections = protections_of(sample, base, VocabXConfig())
+    documents = list(map(Renderer(base.tokenizer).render, sample))
+    spans = prose_spans(documents, protections.kinds, protections.scanner)
+    n_written = sum(len(text) for each in documents for role, text in each.parts if role in ("assistant", "text"))
+    return sum(end - start for each in spans for start, end in each) / max(n_written, 1)
+
+
+def read_prompts(prompts: Any, like: Sequence[Example]) -> list[Example]:
+    """From a file's name, or from strings or rows. A string is a user's turn if the examples `like` are chats."""
+    if prompts is None:
+        return []
+    is_chat = any(isinstance(example, Chat) for example in like)
+    if isinstance(prompts, (str, os.PathLike)):
+        source = Source(os.fspath(prompts))
+        source.prompts_alone, prompts = True, source
+    elif isinstance(prompts, Mapping) or not isinstance(prompts, Iterable):
+        raise VocabXError(f"prompts is a single {type(prompts).__name__}. Pass a list, a data set or a file's name.")
+    examples = [parse_example(row, prompts_alone=True).unanswered() for row in rows_of(prompts)]
+    bare = [example if isinstance(example, Chat) else {"prompt": example.texts()[0]} for example in examples]
+    return [parse_example(each, chat=is_chat, prompts_alone=True).unanswered() for each in bare]

@@ -1,0 +1,244 @@
+"""Two stages in one `train()`: a plain fine-tune, and then the new vocabulary on its own answers."""
+
+import json
+import random
+import shutil
+
+import pytest
+import torch
+import toys
+from datasets import Dataset
+from peft import LoraConfig
+from trainers import config, sft
+from transformers import AutoModelForCausalLM, AutoTokenizer, EarlyStoppingCallback
+from trl import SFTTrainer
+
+from vocabx_hf import VocabXCallback, VocabXError
+from vocabx_hf.corpus.rendering.render import Renderer
+from vocabx_hf.measure.generation import generate, generate_from_inputs, left_padded
+from vocabx_hf.publish.verify import assert_valid
+from vocabx_hf.tokenizer.loading import stored_report
+from vocabx_hf.tokenizer.manifest import is_adapted
+from vocabx_hf.training.stages import answerer, running
+
+# People word each answer in several ways. Greedy decoding gives the commonest.
+WORDINGS = {
+    "parser": ["The parser reads each option in turn and then adds all of their values to a new list for you."] * 3
+    + ["Every option is read by the parser before any of the values can be put into your new list."],
+    "file": ["That file holds a list of default values which the program will use when no option is given."] * 3
+    + ["All default values are in that file so a program can use them if you give it no other option."],
+}
+
+
+def requests(n, seed=0):
+    rng = random.Random(seed)
+    topics = rng.choices(list(WORDINGS), k=n)
+    return [toys.chat(f"{seed}{i:03} {topic}", rng.choice(WORDINGS[topic]), None) for i, topic in enumerate(topics)]
+
+
+ROWS = toys.completions(requests(200))
+
+
+def make(folder, rows=ROWS, options=None, settings=None, callbacks=(), **keywords):
+    tokenizer = toys.tokenizer()
+    model = toys.model(tokenizer, initializer_range=0.1)
+    args = config(
+        folder, **{"max_steps": 4, "per_device_train_batch_size": 8, "logging_steps": 500, **(settings or {})}
+    )
+    return sft(model, tokenizer, rows, args, callbacks=[VocabXCallback(**options or {}), *callbacks], **keywords)
+
+
+def written(folder, topic):
+    model, tokenizer = (kind.from_pretrained(folder) for kind in (AutoModelForCausalLM, AutoTokenizer))
+    prompt = Renderer(tokenizer).question(*toys.parsed([toys.chat(f"7001 {topic}", "?", None)])).prompt
+    (ids,) = generate(model, [tokenizer.encode(prompt)], [tokenizer.eos_token_id], 60)
+    return tokenizer.decode(ids[:-1]), len(ids)
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("stages") / "out"
+    trainer = make(
+        folder, settings={"max_steps": 120}, eval_dataset=Dataset.from_list(toys.completions(requests(60, 1)))
+    )
+    return folder, trainer, trainer.train()
+
+
+def test_the_model_writes_its_controls_answers_in_fewer_tokens_and_is_judged_against_it(trained):
+    folder, _, _ = trained
+    control = folder.with_name("out-control")
+    for topic, wordings in WORDINGS.items():
+        (text, n_tokens), (control_text, n_control) = written(folder, topic), written(control, topic)
+        assert text == control_text == wordings[0]
+        assert n_tokens < n_control / 3
+    report = stored_report(str(folder))
+    assert not any("Every option" in token.text for token in report.new_tokens)
+    assert report.evaluation["verdict"] != "worse"
+    assert report.evaluation["generated_tokens"]["after"] < report.evaluation["generated_tokens"]["before"] / 3
+    assert not is_adapted(AutoTokenizer.from_pretrained(control))
+    assert_valid(folder)
+    assert_valid(control)
+
+
+def test_the_trainer_is_left_with_its_own_settings_and_the_new_vocabulary(trained):
+    folder, trainer, result = trained
+    assert (trainer.args.output_dir, trainer.args.learning_rate, trainer.args.max_steps) == (str(folder), 1e-2, 120)
+    assert trainer.state.global_step == result.global_step == 120
+    tokenizer = trainer.processing_class
+    assert is_adapted(tokenizer)
+    assert ROWS[0]["completion"][0]["content"] in tokenizer.decode(trainer.train_dataset[0]["input_ids"])
+    assert trainer.evaluate()["eval_loss"] > 0
+    assert not (folder.with_name("out-vocabx") / "unfinished").exists()
+
+
+def test_the_first_stage_is_the_plain_fine_tune_bit_for_bit(tmp_path):
+    make(tmp_path / "out").train()
+    tokenizer = toys.tokenizer()
+    args = config(tmp_path / "plain", max_steps=4, per_device_train_batch_size=8)
+    plain = sft(toys.model(tokenizer, initializer_range=0.1), tokenizer, ROWS, args)
+    plain.train()
+    control = AutoModelForCausalLM.from_pretrained(tmp_path / "out-control")
+    torch.testing.assert_close(control.state_dict(), plain.model.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("lora", [None, LoraConfig(r=4, target_modules=["q_proj"])], ids=["full", "LoRA"])
+def test_a_run_that_is_killed_in_any_stage_resumes_to_the_same_weights_and_answers_nothing_twice(
+    lora, tmp_path, monkeypatch
+):
+    def run(name, resume=False):
+        settings = {"save_strategy": "steps", "save_steps": 2}
+        trainer = make(tmp_path / name, ROWS[:60], settings=settings, peft_config=lora)
+        trainer.train(resume_from_checkpoint=resume)
+        return AutoModelForCausalLM.from_pretrained(tmp_path / name).state_dict()
+
+    def killed_at(holder, name, n_calls, resume=True):
+        stock, calls = getattr(holder, name), iter(range(n_calls - 1))
+
+        def kill(*arguments, **keywords):
+            if next(calls, None) is None:
+                raise KeyboardInterrupt
+            return stock(*arguments, **keywords)
+
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(holder, name, kill)
+            run("out", resume)
+
+    monkeypatch.setattr(answerer, "_CHUNK", 16)
+    whole, asked, complete = run("whole"), [], answerer.complete
+    monkeypatch.setattr(
+        answerer, "complete", lambda *a, **k: asked.extend(each.prompt for each in a[2]) or complete(*a, **k)
+    )
+    killed_at(SFTTrainer, "training_step", 3, resume=False)
+    killed_at(answerer, "_on_transformers", 2)
+    killed_at(SFTTrainer, "training_step", 3)
+    assert [path.name for path in (tmp_path / "out-vocabx" / "unfinished").glob("checkpoint-*")] == ["checkpoint-2"]
+    torch.testing.assert_close(run("out", resume=True), whole, rtol=0, atol=0)
+    assert len(asked) == len(set(asked)) > 16
+
+
+def test_a_users_own_model_beside_the_output_stays(base_folder, tmp_path):
+    before = toys.contents(shutil.copytree(base_folder, tmp_path / "out-control"))
+    for _ in range(2):
+        make(tmp_path / "out", ROWS[:40]).train()
+    assert toys.contents(tmp_path / "out-control") == before
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["out", "out-control", "out-control-2", "out-vocabx"]
+
+
+def test_the_scripts_callbacks_and_evaluation_belong_to_the_first_stage(tmp_path):
+    best = {"load_best_model_at_end": True, "metric_for_best_model": "loss"}
+    settings = {"eval_strategy": "steps", "eval_steps": 2, "save_strategy": "steps", "save_steps": 2, **best}
+    evaluation = Dataset.from_list(toys.completions(requests(8, 1)))
+    trainer = make(tmp_path / "out", ROWS[:40], None, settings, [EarlyStoppingCallback(5)], eval_dataset=evaluation)
+    trainer.train()
+    assert [log["step"] for log in trainer.state.log_history if "eval_loss" in log] == [2, 4]
+    assert any(isinstance(each, EarlyStoppingCallback) for each in trainer.callback_handler.callbacks)
+    assert_valid(tmp_path / "out")
+
+
+def test_answers_without_prose_take_one_stage(tmp_path):
+    rows = [toys.chat(f"Ticket {i}", json.dumps({"queue": ("cards", "loans")[i % 2]})) for i in range(60)]
+    trainer = make(tmp_path / "out", rows)
+    assert is_adapted(trainer.processing_class)
+    trainer.train()
+    assert [path.name for path in tmp_path.iterdir()] == ["out"]
+
+
+@pytest.mark.parametrize("cause", ["a stream", "no prompts", "its own optimizer"])
+def test_where_nothing_can_be_generated_less_is_fused_and_that_is_said(cause, tmp_path, caplog):
+    def trainer_for(options):
+        rows = [{"text": text} for text in toys.texts(requests(60))] if cause == "no prompts" else ROWS[:60]
+        trainer = make(
+            tmp_path / "out", Dataset.from_list(rows).to_iterable_dataset() if cause == "a stream" else rows, options
+        )
+        if cause == "its own optimizer":
+            trainer.optimizer = torch.optim.AdamW(trainer.model.parameters())
+        return trainer
+
+    with pytest.raises(VocabXError, match=f"{cause}.*own_answers=False"):
+        trainer_for({"own_answers": True}).train()
+    trainer_for({}).train()
+    assert cause in caplog.text and "less of the prose is fused" in caplog.text
+    assert stored_report(str(tmp_path / "out")).options["own_answers"] is False
+    assert not (tmp_path / "out-control").exists()
+    assert_valid(tmp_path / "out")
+
+
+def test_a_checkpoint_of_a_run_in_one_stage_resumes_in_one(tmp_path):
+    settings = {"save_strategy": "steps", "save_steps": 2}
+    make(tmp_path / "out", ROWS[:60], {"own_answers": False}, settings).train()
+    whole = (tmp_path / "out" / "model.safetensors").read_bytes()
+    make(tmp_path / "out", ROWS[:60], None, settings).train(str(tmp_path / "out" / "checkpoint-2"))
+    assert (tmp_path / "out" / "model.safetensors").read_bytes() == whole
+    assert not (tmp_path / "out-control").exists()
+
+
+def test_a_teacher_stands_in_for_the_first_stage_and_answers_more_prompts(trained, tmp_path, monkeypatch):
+    teacher, logs = trained[0].with_name("out-control"), [f"9{i:03} file" for i in range(40)]
+    parsers = [row for row in ROWS if "parser" in row["prompt"][0]["content"]]
+
+    def convert(name):
+        callback = VocabXCallback(teacher=teacher, teacher_cache=tmp_path / "cache", prompts=logs)
+        args = config(tmp_path / name, max_steps=40, learning_rate=3e-3)
+        sft(str(teacher), AutoTokenizer.from_pretrained(teacher), parsers, args, callbacks=[callback]).train()
+        return callback.report
+
+    report = convert("out")
+    assert any("holds a list of default values" in token.text for token in report.new_tokens)
+    assert report.options["preset"] == "distill" and "trained on" in report.evaluation["data"]
+    assert not (tmp_path / "out-control").exists()
+    monkeypatch.delattr(answerer, "complete")
+    assert convert("again").fingerprint == report.fingerprint
+
+
+def test_adapt_takes_two_stages_and_goes_on_after_a_kill(vocabx, base_folder, tmp_path, monkeypatch):
+    data = toys.write_examples(tmp_path / "train.jsonl", requests(60))
+    words = ("adapt", "--model", base_folder, "--data", data, "-o", tmp_path / "out", "--control", "--json")
+    with monkeypatch.context() as patch:
+        patch.setattr(running, "swap_in_trainer", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
+        assert vocabx(*words)[0] == 130
+    monkeypatch.delattr(answerer, "complete")
+    monkeypatch.delattr(running.Stages, "_train_first_stage")
+    _, output, errors = vocabx(*words)
+    assert output, errors
+    assert "held-out" in json.loads(output)["evaluation"]["data"]
+    assert_valid(tmp_path / "out")
+    assert_valid(tmp_path / "out-control")
+
+
+def test_examples_that_the_script_took_out_later_are_not_trained_on(tmp_path):
+    trainer = make(tmp_path / "out", ROWS[:40])
+    trainer.train_dataset = trainer.train_dataset.select(range(10))
+    with pytest.raises(VocabXError, match="other examples"):
+        trainer.train()
+
+
+@pytest.mark.parametrize("changes", [{}, {"model_type": "mistral", "sliding_window": 4}], ids=["plain", "sliding"])
+def test_dropping_finished_rows_changes_no_answer(changes):
+    rng, tokenizer = random.Random(0), toys.tokenizer()
+    model, stops = toys.model(tokenizer, initializer_range=0.5, **changes), list(range(0, 1500, 9))
+    prompts = [rng.choices(range(1500), k=rng.randint(1, 9)) for _ in range(24)]
+    expected, n_rows = generate_from_inputs(model, left_padded(prompts, 0), stops, 20), []
+    model.get_input_embeddings().register_forward_pre_hook(lambda _, given: n_rows.append(given[0].shape))
+    assert generate(model, prompts, stops, 20) == expected
+    assert n_rows[0][0] == 24 > 3 * n_rows[-1][0]
+    assert changes or all(width == 1 for _, width in n_rows[1:])
