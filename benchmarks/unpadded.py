@@ -8,8 +8,6 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 from trl import SFTTrainer
 
-from vocabx_hf.model.remap import unwrapped
-
 
 def attention(module, query, key, value, mask, *, order, lengths, n_shared, scaling, **_):
     """Causal attention within each row. `order` lays the flat sequence out as whole rows, one after another."""
@@ -37,7 +35,8 @@ def skip_padding(model):
         padded = flat.flatten().cumsum(dim=0).view_as(input_ids) - 1
         padded[:, :n_shared] = padded[0, :n_shared].clone()
 
-        usual, model.config._attn_implementation = model.config._attn_implementation, "unpadded"
+        usual = model.config._attn_implementation
+        model.config._attn_implementation = "unpadded"
         output = stock(
             input_ids=input_ids[flat][None],
             position_ids=flat.nonzero()[None, :, 1],
@@ -55,11 +54,14 @@ def skip_padding(model):
 
 class UnpaddedTrainer(SFTTrainer):
     def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        if hasattr(model, "get_base_model"):  # LoRA's layers are inside it.
+            model = model.get_base_model()
         with self.accelerator.autocast():
-            return self._loss(unwrapped(model), inputs)
+            return self._loss(model, inputs)
 
     def _loss(self, model, inputs):
-        decoder, labels = skip_padding(model), inputs["labels"][:, 1:]
+        decoder = skip_padding(model)
+        labels = inputs["labels"][:, 1:]
         hidden = decoder(inputs["input_ids"], inputs["attention_mask"]).last_hidden_state
         del decoder.forward
         logits = model.get_output_embeddings()(hidden[:, :-1][labels != -100])
