@@ -49,7 +49,7 @@ test-deepspeed: $(READY)
 test-gpu: $(READY)
 	@$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch sees no GPU. `pytest -m gpu` runs the same tests on a CPU.")'
 	$(BIN)/pytest -m 'not deepspeed' tests/training/test_devices.py tests/training/test_real_size.py tests/training/test_sharded.py
-	$(BIN)/python benchmarks/head.py
+	$(BIN)/python -m benchmarks run head --again --results out/results
 
 test-wheel: $(READY)
 	rm -rf out/wheel

@@ -14,6 +14,7 @@ from benchmarks.pairs import print_pairs
 from benchmarks.results import RESULTS, current_code, load_results
 from benchmarks.running import chosen_jobs, run_jobs
 from benchmarks.runs import Run
+from benchmarks.sources import download, linux
 from benchmarks.splits import SPLITS
 from benchmarks.trials import parse_options, trials
 
@@ -72,6 +73,19 @@ def docs_command(arguments):
     """Put the tables into docs/benchmarks.md."""
     text = page.with_tables(page.PAGE.read_text(encoding="utf-8"), arguments.results)
     page.PAGE.write_text(text, encoding="utf-8")
+
+
+def corpora_command(arguments):
+    """Make the corpora from their public sources."""
+    unknown = set(arguments.names) - set(download.CORPORA)
+    if unknown:
+        raise BenchmarkError(f"There is no corpus {min(unknown)!r}. The corpora are: {', '.join(download.CORPORA)}.")
+    download.make_corpora(arguments.downloads, arguments.corpora, arguments.names)
+
+
+def linux_command(arguments):
+    """Make the large corpora that `speed` uses from an archive of the Linux source."""
+    linux.make_corpora(arguments.archive, arguments.corpora)
 
 
 def _folders(arguments):
@@ -152,6 +166,13 @@ def _parser():
     command.add_argument("-n", type=int, default=50, help="pairs for each job; default: 50")
 
     add_command(docs_command)
+
+    command = add_command(corpora_command)
+    command.add_argument("names", nargs="*", help="default: all")
+    command.add_argument("--downloads", type=Path, default="out/downloads", help="default: out/downloads")
+
+    command = add_command(linux_command)
+    command.add_argument("archive", type=Path, help="such as linux-source-6.12.tar.xz")
     return parser
 
 

@@ -22,15 +22,15 @@ def check_limits(figures, min_saving=None):
     checks = {}
     for score in figures.scores:
         max_drop = MAX_SCORE_DROP_ON_FEW_TESTS if figures.n_tests(score) < FEW_TESTS else MAX_SCORE_DROP
-        checks[score] = _is_within(figures.difference(score), low=-max_drop)
-    checks["repeats"] = _is_within(figures.difference("repeats"), high=MAX_FAULT_RISE)
-    checks["invented"] = _is_within(figures.difference("invented"), high=MAX_FAULT_RISE)
-    checks["length"] = _is_within(figures.ratio("length"), low=1 - MAX_LENGTH_CHANGE, high=1 + MAX_LENGTH_CHANGE)
-    checks["variety"] = _is_within(figures.ratio("variety"), low=MIN_VARIETY_RATIO)
-    checks["runaways"] = _is_within(figures.difference("runaways"), high=MAX_RUNAWAY_RISE)
-    checks["time"] = _is_within(figures.ratio("seconds"), high=MAX_TIME_RATIO)
+        checks[score] = is_within(figures.difference(score), low=-max_drop)
+    checks["repeats"] = is_within(figures.difference("repeats"), high=MAX_FAULT_RISE)
+    checks["invented"] = is_within(figures.difference("invented"), high=MAX_FAULT_RISE)
+    checks["length"] = is_within(figures.ratio("length"), low=1 - MAX_LENGTH_CHANGE, high=1 + MAX_LENGTH_CHANGE)
+    checks["variety"] = is_within(figures.ratio("variety"), low=MIN_VARIETY_RATIO)
+    checks["runaways"] = is_within(figures.difference("runaways"), high=MAX_RUNAWAY_RISE)
+    checks["time"] = is_within(figures.ratio("seconds"), high=MAX_TIME_RATIO)
     if min_saving is not None:
-        checks["saving"] = _is_within(figures.saving, low=min_saving)
+        checks["saving"] = is_within(figures.saving, low=min_saving)
     return checks
 
 
@@ -41,6 +41,6 @@ def limits_cell(checks):
     return "those measured hold" if None in checks.values() else "all hold"
 
 
-def _is_within(value, low=float("-inf"), high=float("inf")):
+def is_within(value, low=float("-inf"), high=float("inf")):
     # Rounding keeps a figure that is exactly at its limit inside it.
     return None if value is None else low <= round(value, 6) <= high

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import time
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
@@ -29,6 +30,12 @@ def is_installed(name):
     return name.upper().replace("-", "_") in os.environ or shutil.which(name) is not None
 
 
+def servers():
+    """The tests' module that starts vLLM, llama-server and Ollama on the loopback interface."""
+    sys.path.append(str(Path(__file__).parents[1] / "tests"))
+    return import_module("servers")
+
+
 def run_program(*command):
     words = [str(word) for word in command]
     start = time.monotonic()
@@ -38,4 +45,4 @@ def run_program(*command):
     if status:
         raise BenchmarkError(f"This failed: {' '.join(words)}")
     # Linux gives the peak in units of 1,024 bytes.
-    return Finished(output, round(time.monotonic() - start, 1), round(usage.ru_maxrss * 1024 / 1e9, 2))
+    return Finished(output, round(time.monotonic() - start, 2), round(usage.ru_maxrss * 1024 / 1e9, 2))

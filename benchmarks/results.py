@@ -42,7 +42,8 @@ def read_json(path):
 class Result:
     values: dict
     code: str
-    """The digest of the package that produced it, or the number of its release."""
+    """The digest of the package that produced it, or the commit."""
+    machine: str | None = None
 
     @property
     def is_current(self):
@@ -52,11 +53,11 @@ class Result:
 def load_results(folder):
     """One experiment's results, by job."""
     stored = {path.stem: read_json(path) for path in sorted(folder.glob("*.json"))}
-    return {name: Result(each["values"], each["code"]) for name, each in stored.items()}
+    return {name: Result(each["values"], each["code"], each.get("machine")) for name, each in stored.items()}
 
 
 def save_result(folder, name, values):
-    versions = {library: version(library) for library in LIBRARIES}
+    versions = {library: version(library) for library in LIBRARIES if find_spec(library)}
     stored = {"code": current_code(), "machine": _machine(), "versions": versions, "values": values}
     write_json(folder / f"{name}.json", stored)
 

@@ -1,6 +1,7 @@
 """Train a run, once. A stopped run resumes from its checkpoint."""
 
 import shutil
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -31,11 +32,11 @@ def trained_pair(run, folders):
     """The control and the adapted model. The adapted model comes first, since its first stage may be the control."""
     if run.from_control:
         control = trained_control(run.control, folders)
-        converted = _trained(run, folders, control.folder)
+        converted = trained(run, folders, control.folder)
         seconds = control.seconds + converted.seconds if control.seconds else None
         return control, Trained(converted.folder, seconds, control.was_resumed or converted.was_resumed)
-    adapted = _trained(run, folders)
-    control = _first_stage(adapted.folder) or trained_control(run.control, folders)
+    adapted = trained(run, folders)
+    control = _own_control(run, adapted) or trained_control(run.control, folders)
     return control, adapted
 
 
@@ -44,10 +45,10 @@ def trained_control(run, folders):
     folder = _control_folder(run, folders)
     pointer = _beside(folder, ".first_stage.json")
     if pointer.exists():
-        first_stage = _first_stage(folders.models / read_json(pointer))
-        if first_stage:
-            return first_stage
-    return _trained(run, folders)
+        control = first_stage(folders.models / read_json(pointer))
+        if control:
+            return control
+    return trained(run, folders)
 
 
 def _control_folder(run, folders):
@@ -66,7 +67,7 @@ def _beside(folder, suffix):
     return folder.with_name(folder.name + suffix)
 
 
-def _first_stage(folder):
+def first_stage(folder):
     """The control that a finished run of the callback has left beside its output, if any."""
     control = _beside(folder, "-control")
     if not control.exists():
@@ -75,19 +76,35 @@ def _first_stage(folder):
     return Trained(control, times["first_stage_seconds"], times["was_resumed"])
 
 
-def _trained(run, folders, teacher=None):
-    folder = _folder(run, folders, teacher)
+def _own_control(run, model):
+    """The run's first stage, if that was trained as its control would be."""
+    return None if run.from_control or run.trainer_options else first_stage(model.folder)
+
+
+def train_once(folder, train):
+    """Call `train(stopwatch, resumes)` to leave a model in `folder`, unless an earlier call has finished."""
     times_file = _beside(folder, ".times.json")
-    folders.models.mkdir(parents=True, exist_ok=True)
+    folder.parent.mkdir(parents=True, exist_ok=True)
     # Two queues may want the same model.
     with FileLock(_beside(folder, ".lock")):
         if not (times_file.exists() and read_json(times_file)["is_finished"]):
-            _train(run, examples_of(run, folders), folder, teacher, times_file)
+            from benchmarks.stopwatch import Stopwatch
+
+            resumes = _can_resume(folder)
+            stopwatch = Stopwatch(times_file, resumes)
+            train(stopwatch, resumes)
+            stopwatch.finish()
             _remove_checkpoints(folder)
-            if _beside(folder, "-control").exists() and not (teacher or run.trainer_options):
-                write_json(_beside(_control_folder(run, folders), ".first_stage.json"), folder.name)
     times = read_json(times_file)
     return Trained(folder, times["seconds"], times["was_resumed"])
+
+
+def trained(run, folders, teacher=None):
+    folder = _folder(run, folders, teacher)
+    model = train_once(folder, partial(_train, run, examples_of(run, folders), folder, teacher))
+    if _own_control(run, model):
+        write_json(_beside(_control_folder(run, folders), ".first_stage.json"), folder.name)
+    return model
 
 
 def _remove_checkpoints(folder):
@@ -101,17 +118,14 @@ def _can_resume(folder):
     return any(folder.glob("checkpoint-*/trainer_state.json")) or _beside(folder, "-control").exists()
 
 
-def _train(run, examples, folder, teacher, times_file):
+def _train(run, examples, folder, teacher, stopwatch, resumes):
     from datasets import Dataset
     from peft import LoraConfig
     from trl import SFTTrainer
 
-    from benchmarks.stopwatch import Stopwatch
     from benchmarks.unpadded import UnpaddedTrainer
     from vocabx_hf import VocabXCallback
 
-    resumes = _can_resume(folder)
-    stopwatch = Stopwatch(times_file, resumes)
     callbacks = [stopwatch]
     if teacher:
         callbacks.append(VocabXCallback(teacher=str(teacher), **run.options))
@@ -134,7 +148,6 @@ def _train(run, examples, folder, teacher, times_file):
         model.config.use_cache = True
         model.save_pretrained(folder)
         trainer.processing_class.save_pretrained(folder)
-    stopwatch.finish()
 
 
 def _config(run, folder):

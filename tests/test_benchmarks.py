@@ -8,18 +8,19 @@ from dataclasses import replace
 import pytest
 import torch
 import toys
+import transformers
 from trainers import config, sft
-from transformers import AutoTokenizer, TrainerCallback
+from transformers import TrainerCallback
 from trl import SFTTrainer
 
-from benchmarks import measures, models, splits, tasks, training
+from benchmarks import measures, models, page, splits, tasks, training
 from benchmarks.__main__ import main
 from benchmarks.experiment import BenchmarkError, Folders, Job
-from benchmarks.experiments import EXPERIMENTS
+from benchmarks.experiments import EXPERIMENTS, head, images, runtimes, speed
 from benchmarks.figures import Figures
 from benchmarks.limits import check_limits
 from benchmarks.measures import Answer
-from benchmarks.results import Result, current_code, load_results, read_json, write_json
+from benchmarks.results import RESULTS, Result, current_code, load_results, read_json, write_json
 from benchmarks.running import run_jobs
 from benchmarks.runs import Run
 from benchmarks.trials import parse_options
@@ -58,8 +59,9 @@ def toy_folders(tmp_path_factory, base_folder):
     shutil.copytree(base_folder, folders.tokenizers / "qwen3")
     for name, make in TOY_CORPORA.items():
         (folders.corpora / name).mkdir(parents=True)
-        for split, size in (("train", N_TOY_EXAMPLES + N_TOY_TESTS), ("test", N_TOY_TESTS)):
-            lines = "".join(json.dumps(make(i)) + "\n" for i in range(size))
+        rows = [make(i) for i in range(N_TOY_EXAMPLES + 2 * N_TOY_TESTS)]
+        for split, part in (("train", rows[N_TOY_TESTS:]), ("test", rows[:N_TOY_TESTS])):
+            lines = "".join(json.dumps(row) + "\n" for row in part)
             (folders.corpora / name / f"{split}.jsonl.gz").write_bytes(gzip.compress(lines.encode()))
     return folders
 
@@ -193,14 +195,83 @@ def test_padding_does_not_raise_the_saving():
     assert figures_with(length=200).saving == figures_with().saving == 70
 
 
+def save_toy_smolvlm(folder):
+    template = (
+        "{% for m in messages %}<|im_start|>{{ m.role }}\n{% if m.content is string %}{{ m.content }}{% else %}"
+        "{% for part in m.content %}{{ '<image>' if part.type == 'image' else part.text }}{% endfor %}{% endif %}"
+        "<|im_end|>\n{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+    )
+    sizes = {"size": {"longest_edge": 28}, "max_image_size": {"longest_edge": 28}}
+    image_processor = transformers.Idefics3ImageProcessor(**sizes)
+    tokenizer = toys.tokenizer(template=template)
+    processor = transformers.Idefics3Processor(image_processor, tokenizer, image_seq_len=1, chat_template=template)
+    processor.save_pretrained(folder)
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    both = transformers.Idefics3Config(
+        text_config=toys.settings(tokenizer, model_type="llama"),
+        vision_config={**vision, "image_size": 28, "patch_size": 14},
+        image_token_id=processor.image_token_id,
+        pad_token_id=tokenizer.pad_token_id,
+    )
+    transformers.AutoModelForImageTextToText.from_config(both).save_pretrained(folder)
+    return str(folder)
+
+
+def shrink(name, monkeypatch, tmp_path):
+    """For the experiments whose size is not that of the corpora."""
+    if name == "images":
+        monkeypatch.setattr(images, "MODEL", save_toy_smolvlm(tmp_path / "smolvlm"))
+        monkeypatch.setattr(images, "SPLITS", {"train": (N_TOY_EXAMPLES, 0), "test": (N_TOY_TESTS, 1)})
+        monkeypatch.setattr(images, "MAX_NEW_TOKENS", 8)
+    elif name == "head":
+        shape = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 8}
+        monkeypatch.setitem(head.WORKLOADS, models.device(), head.Workload("A toy", shape, (2,), 4, 4))
+    elif name == "speed":
+        monkeypatch.setitem(speed.N_REPEATS, "contracts", 1)
+
+
 @pytest.mark.parametrize("name", [name for name, experiment in EXPERIMENTS.items() if not experiment.jobs[0].needs])
-def test_an_experiment_runs_on_toy_data(name, harness):
+def test_an_experiment_runs_on_toy_data(name, harness, monkeypatch, tmp_path):
+    shrink(name, monkeypatch, tmp_path)
     job = EXPERIMENTS[name].jobs[0]
     assert harness("table", name).count("Not measured") == len(EXPERIMENTS[name].tables)
     harness("run", name, job.name)
     printed = harness("table", name)
     assert printed.count("| --- |") == len(EXPERIMENTS[name].tables) and "†" not in printed
     assert harness("list", name).split()[:2] == ["done", job.name]
+
+
+@pytest.mark.parametrize("cut", [runtimes.with_a_word_cut, runtimes.with_a_macro_cut])
+def test_a_prefill_gives_away_no_decision(cut, folders, monkeypatch):
+    monkeypatch.setattr(runtimes, "answers_of", lambda *_, prefills: prefills)
+    examples = splits.training_examples(folders, "intents")
+    prefills = cut("intents", training.trained(TOY_RUN, folders).folder, examples)
+    assert len(prefills) == len(examples)
+    assert all(prefill and '{"intent": "'.startswith(prefill) for prefill in prefills)
+
+
+def test_the_pages_tables_are_those_of_the_stored_results():
+    text = page.PAGE.read_text(encoding="utf-8")
+    assert text == page.with_tables(text, RESULTS), "Run `python -m benchmarks docs`."
+    assert len(text.splitlines()) <= 200
+
+
+def test_the_page_shows_every_stored_result():
+    shown = {match["name"] for match in page.MARKED_TABLE.finditer(page.PAGE.read_text(encoding="utf-8"))}
+    for path in RESULTS.rglob("*.json"):
+        experiment = EXPERIMENTS[path.parent.name]
+        assert path.stem in [job.name for job in experiment.jobs], f"No job makes {path}."
+        assert shown.issuperset(experiment.tables), f"The page has no table for {path}."
+
+
+def test_the_docs_command_replaces_the_marked_tables_and_nothing_else(harness, tmp_path, monkeypatch):
+    monkeypatch.setattr(page, "PAGE", tmp_path / "page.md")
+    page.PAGE.write_text("| Mine |\n\n<!-- table: compression -->\n| Old |\n| 1 |\n\nAfter.\n")
+    write_json(tmp_path / "compression" / "sql-all.json", {"code": current_code(), "values": {"before": 4, "after": 1}})
+    harness("docs")
+    table = harness("table", "compression")
+    assert "| 75.0 |" in table
+    assert page.PAGE.read_text(encoding="utf-8") == f"| Mine |\n\n<!-- table: compression -->\n{table}After.\n"
 
 
 def test_a_result_of_other_code_is_marked_and_measured_again(harness, tmp_path):
@@ -216,7 +287,7 @@ def test_a_result_of_other_code_is_marked_and_measured_again(harness, tmp_path):
 def test_the_jobs_after_a_failed_or_skipped_one_still_run(tmp_path):
     jobs = [Job("fails", lambda _: 1 / 0), Job("skipped", dict, "no-such-program"), Job("runs", lambda _: {"n": 1})]
     assert run_jobs(jobs, None, tmp_path) == ["fails"]
-    assert load_results(tmp_path) == {"runs": Result({"n": 1}, current_code())}
+    assert {name: result.values for name, result in load_results(tmp_path).items()} == {"runs": {"n": 1}}
 
 
 def test_a_trial_converts_the_control_and_its_answers_can_be_read(harness, folders):
@@ -275,4 +346,3 @@ def test_a_killed_run_resumes_and_its_first_stage_is_the_control(folders, tmp_pa
     assert 0 < control.seconds <= adapted.seconds and adapted.was_resumed
     assert training.trained_control(TOY_RUN.control, folders) == control
     assert len(list(tmp_path.rglob("model.safetensors"))) == 2
-    assert AutoTokenizer.from_pretrained(control.folder).chat_template

@@ -1,6 +1,21 @@
-"""Every experiment, by name. To add one, give its module an `EXPERIMENT` and list it here."""
+"""Every experiment, by name. To add one, give its module an `EXPERIMENT` and list the module here."""
 
-from benchmarks.experiments import accuracy, compression, longer_control, renamed_argument, sampling, system_prompt
+from importlib import import_module
 
-_MODULES = (accuracy, sampling, longer_control, renamed_argument, system_prompt, compression)
-EXPERIMENTS = {module.EXPERIMENT.name: module.EXPERIMENT for module in _MODULES}
+NAMES = (
+    "accuracy",
+    "sampling",
+    "longer_control",
+    "renamed_argument",
+    "system_prompt",
+    "rules",
+    "rates",
+    "images",
+    "runtimes",
+    "serving",
+    "head",
+    "compression",
+    "methods",
+    "speed",
+)
+EXPERIMENTS = {name: import_module(f"{__name__}.{name}").EXPERIMENT for name in NAMES}

@@ -4,8 +4,8 @@ import json
 import re
 from ast import literal_eval
 
-from sources.files import read_csv, read_json, read_jsonl
-from sources.splitting import split_by
+from benchmarks.sources.files import read_csv, read_json, read_jsonl
+from benchmarks.sources.splitting import split_by
 
 COMPETENCIES = (
     "Domínio da escrita formal",

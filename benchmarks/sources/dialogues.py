@@ -3,9 +3,9 @@
 import re
 from ast import literal_eval
 
-from sources.chats import chat
-from sources.files import read_json
-from sources.splitting import split_by
+from benchmarks.sources.chats import chat
+from benchmarks.sources.files import read_json
+from benchmarks.sources.splitting import split_by
 
 ROLES = {"USER": "user", "SYSTEM": "assistant"}
 JSON_TYPES = {"int": "integer", "float": "number", "bool": "boolean"}

@@ -4,8 +4,8 @@ import html
 import re
 from xml.etree import ElementTree
 
-from sources.files import read_csv, read_text
-from sources.splitting import hashed, split_by
+from benchmarks.sources.files import read_csv, read_text
+from benchmarks.sources.splitting import hashed, split_by
 
 LIBRARIES = {
     "click": "8.5.1",
