@@ -1,6 +1,7 @@
 """`vocabx bench`, against a made-up OpenAI-compatible server on the loopback interface, and on transformers."""
 
 import json
+import os
 import shutil
 import threading
 import time
@@ -35,6 +36,7 @@ class Handler(BaseHTTPRequestHandler):
         pass
 
     def send(self, status, kind, text):
+        self.server.received.append((self.path, {name.lower(): value for name, value in self.headers.items()}))
         self.send_response(status)
         self.send_header("Content-Type", kind)
         self.end_headers()
@@ -75,6 +77,7 @@ def served(monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as fake:
         fake.asked, fake.fault = [], lambda n_asked: None
+        fake.received = []
         fake.bodies, fake.strict, fake.first_deltas = [], False, []
         threading.Thread(target=fake.serve_forever, args=(0.01,), daemon=True).start()
         yield fake
@@ -149,6 +152,27 @@ def test_a_passing_rate_limit_is_waited_out_and_a_lone_failure_is_counted(bench,
     assert bench(*on(served))[0] == 0
     (result,) = stored(folder)
     assert [result[name]["outcomes"]["failed"] for name in ("control", "adapted")] == [0, 1]
+
+
+@pytest.mark.parametrize("key", [KEY, None])
+def test_a_server_gets_nothing_from_the_users_openai_settings(key, served, monkeypatch):
+    def received():
+        served.received.clear()
+        with closing(server.ServerBackend(f"http://127.0.0.1:{served.server_port}", "ours", key, 5, "")) as backend:
+            backend.run([Request("Hello", False, 9)])
+            backend.run([Request("", True, 9, ROWS[0]["messages"][:2])])
+        return list(served.received)
+
+    without_settings = received()
+    names = ("API_KEY", "ADMIN_KEY", "ORG_ID", "PROJECT_ID", "WEBHOOK_SECRET")
+    settings = {f"OPENAI_{name}": "private" for name in names}
+    settings["OPENAI_CUSTOM_HEADERS"] = "Authorization: Bearer private\nX-Gateway-Key: private"
+    settings["OPENAI_BASE_URL"] = f"http://127.0.0.1:{served.server_port}/private"
+    for name, value in settings.items():
+        monkeypatch.setenv(name, value)
+    assert received() == without_settings
+    assert [headers["authorization"] for _, headers in without_settings] == [f"Bearer {key or 'none'}"] * 3
+    assert {name: os.environ[name] for name in settings} == settings
 
 
 def test_a_server_gets_each_image_in_its_place(served):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -52,10 +53,10 @@ class ServerBackend:
         self._model, self._key, self._timeout = model, (api_key or "").strip(), timeout
         self._takes_extras = True
         """Whether the server accepts fields beyond the OpenAI API's."""
-        # The client would otherwise send the user's OpenAI key and account, from the environment, to this server.
-        self._client = openai.OpenAI(
-            base_url=self._url, api_key=self._key or "none", organization="", project="", timeout=timeout, max_retries=0
-        )
+        with _without_openai_settings():
+            self._client = openai.OpenAI(
+                base_url=self._url, api_key=self._key or "none", timeout=timeout, max_retries=0
+            )
         with self._explained("models"):
             served = [entry.id for entry in self._client.models.list().data]
         if model not in served:
@@ -174,6 +175,16 @@ class ServerBackend:
     def _error(self, what: str, kind: type[VocabXError] = VocabXError) -> VocabXError:
         message = f"The server at {self._url} {what}."
         return kind(message.replace(self._key, "[key]") if self._key else message)
+
+
+@contextmanager
+def _without_openai_settings() -> Iterator[None]:
+    """A new client reads the user's keys, account and headers from the environment, and sends them to any server."""
+    hidden = {name: os.environ.pop(name) for name in list(os.environ) if name.startswith("OPENAI_")}
+    try:
+        yield
+    finally:
+        os.environ.update(hidden)
 
 
 def _with_images_in_messages(request: Request) -> Request:
