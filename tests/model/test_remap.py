@@ -5,6 +5,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from vocabx_hf import VocabXError, VocabXTokenizerTrainer, resize_and_remap_embeddings
 from vocabx_hf.publish.verify import assert_valid
+from vocabx_hf.tokenizer.byte_level import base_ids_of_all
 
 
 @pytest.fixture
@@ -51,14 +52,17 @@ def test_a_new_row_leans_on_its_last_piece_for_input_and_its_first_for_output(ba
 
 def test_generation_settings_and_padding_follow_their_tokens(base, new):
     model = toys.model(base)
-    pruned = next(i for token, i in base.get_vocab().items() if token not in new.get_vocab())
+    in_use = {i for ids in base_ids_of_all(base.backend_tokenizer, new.backend_tokenizer) for i in ids}
+    pruned = min(set(range(len(base))) - in_use)
     model.generation_config.suppress_tokens = [base.bos_token_id, pruned]
     model.generation_config.bad_words_ids = [base.encode("BillingDispute")]
     model.generation_config.sequence_bias = [[base.encode("BillingDispute"), -1.0]]
     resize_and_remap_embeddings(model, base, new)
     assert model.generation_config.suppress_tokens == [new.bos_token_id]
-    assert model.generation_config.bad_words_ids == [new.encode("BillingDispute")]
-    assert model.generation_config.sequence_bias == [[new.encode("BillingDispute"), -1.0]]
+    # The word is one token now, and the model can still write it in its old pieces.
+    spellings = [new.convert_tokens_to_ids(base.tokenize("BillingDispute")), new.encode("BillingDispute")]
+    assert model.generation_config.bad_words_ids == spellings
+    assert model.generation_config.sequence_bias == [[ids, -1.0] for ids in spellings]
     assert model.get_input_embeddings().padding_idx == model.model.padding_idx == new.pad_token_id
     assert model.config.vocab_size == model.model.vocab_size == model.vocab_size == 768
 

@@ -28,8 +28,8 @@ from vocabx_hf.registry import CONTROL, METHODS
 from vocabx_hf.report import FORMAT_VERSION
 from vocabx_hf.report.digests import embedding_digests
 from vocabx_hf.tokenizer.adapted import replace_in_place
-from vocabx_hf.tokenizer.byte_level import base_ids_of
-from vocabx_hf.tokenizer.loading import backend_of, config_ids, load_tokenizer
+from vocabx_hf.tokenizer.byte_level import base_ids_of_all
+from vocabx_hf.tokenizer.loading import WORD_RULES, backend_of, config_ids, load_tokenizer
 from vocabx_hf.tokenizer.manifest import AT_SWAP_KEY, MANIFEST_KEY, fingerprint, is_adapted, manifest_of
 
 _SIZE_NAMES = ("vocab_size", "unpadded_vocab_size", "vocab_size_per_layer_input")
@@ -167,6 +167,8 @@ def _swap(model: Model, base: Tokenizer, new: Tokenizer, plain_mean: bool) -> di
     untrained = {"spans": [edges[at : at + 2] for at in range(0, len(edges), 2)]}
     for matrix, rows in matrices:
         replace_data(matrix, rows)
+    # A ban that has spread to new tokens cannot be translated back, so `undo_swap` needs the original.
+    model.vocabx_base_rules = [(holder, name, getattr(holder, name)) for holder, name, _ in edits if name in WORD_RULES]
     apply_edits(edits)
     return {UNTRAINED_KEY: untrained} if edges else {}
 
@@ -176,7 +178,7 @@ def undo_swap(model: Model, current: Tokenizer, base: Tokenizer, originals: Sequ
     edits = _edits(model, Translator(current, base), len(originals[0]))
     for matrix, data in zip(embedding_parameters(model), originals, strict=True):
         replace_data(matrix, data.to(matrix.device))
-    apply_edits(edits)
+    apply_edits([*edits, *vars(model).pop("vocabx_base_rules", ())])
     delattr(model.config, MANIFEST_KEY)
 
 
@@ -197,11 +199,8 @@ def _edits(model: Model, translator: Translator, new_size: int) -> list[Edit]:
 
 def _sources(base: Tokenizer, new: Tokenizer, old_size: int, plain_mean: bool) -> tuple[list[list[int]], list[bool]]:
     """For each new id, the old ids that its embeddings are made from, and whether it is a new token's."""
-    old_ids = base.get_vocab()
-    byte_level = not getattr(base.model, "byte_fallback", False)
     sources, is_new = [], []
-    for token, _ in sorted(new.get_vocab().items(), key=lambda item: item[1]):
-        ids = [old_ids[token]] if token in old_ids else base_ids_of(base, token, byte_level)
+    for ids in base_ids_of_all(base, new):
         ids = [i for i in ids if i < old_size]
         is_new.append(len(ids) > 1)
         sources.append(without_wrapping(base, ids) if is_new[-1] and not plain_mean else ids)

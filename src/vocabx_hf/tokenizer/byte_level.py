@@ -41,3 +41,12 @@ def base_ids_of(base: Tokenizer, token: str, byte_level: bool) -> list[int]:
         with suppress(UnicodeDecodeError):  # Part of a character is no text to split into words.
             words = [word for word, _ in base.pre_tokenizer.pre_tokenize_str(bytes_of_token(token, True).decode())]
     return [piece.id for word in words for piece in base.model.tokenize(word)]
+
+
+def base_ids_of_all(base: Tokenizer, new: Tokenizer) -> list[list[int]]:
+    """The base's ids for each token of `new`, in the order of its ids."""
+    kept = base.get_vocab()
+    byte_level = not getattr(base.model, "byte_fallback", False)
+    new_ids = new.get_vocab()
+    tokens = sorted(new_ids, key=new_ids.get)
+    return [[kept[token]] if token in kept else base_ids_of(base, token, byte_level) for token in tokens]

@@ -33,6 +33,8 @@ from vocabx_hf.report import Report, sections
 
 _ONE_ID = re.compile(r"(?:^|_)token_(?:id|index)$")
 _LISTS_OF_IDS = ("suppress_tokens", "begin_suppress_tokens", "row_col_ids", "image_ids", "video_ids", "audio_ids")
+# The settings of `generate` that ban, bias or force words by their ids.
+WORD_RULES = ("bad_words_ids", "force_words_ids", "sequence_bias", "suppress_tokens", "begin_suppress_tokens")
 _access: ContextVar[Mapping[str, Mapping[str, Any]]] = ContextVar("access")
 
 
@@ -211,3 +213,30 @@ def config_ids(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[st
         elif holds_ids(str(name)) and isinstance(value, (int, list, tuple)):
             ids = [value] if isinstance(value, int) else value
             yield prefix + name, [i for i in ids if isinstance(i, int) and i >= 0]
+
+
+def config_words(config: Mapping[str, Any]) -> Iterator[list[int]]:
+    """The ids of each word that a config or its sub-configs single out, wherever in an answer it may stand.
+
+    >>> list(config_words({"generation": {"bad_words_ids": [[4, 5]], "stop_token_ids": [7, 8]}}))
+    [[4, 5], [7], [8]]
+    """
+    for name, value in config.items():
+        if name in WORD_RULES or str(name).endswith("_token_ids"):
+            # `begin_suppress_tokens` binds the first token alone, and often names a space.
+            yield from sequences_in(name, value) if name != "begin_suppress_tokens" else ()
+        elif isinstance(value, Mapping) and name != "vocabx":
+            yield from config_words(value)
+
+
+def sequences_in(name: str, value: Any) -> Iterator[list[int]]:
+    """The runs of ids in a config's field. In a flat list, each id stands alone."""
+    for entry in value if isinstance(value, (list, tuple, Mapping)) else ():
+        if name == "sequence_bias":
+            yield list(entry if isinstance(value, Mapping) else entry[0])
+        elif not isinstance(entry, (list, tuple)):
+            yield from [[entry]] if isinstance(entry, int) and entry >= 0 else ()
+        elif entry and isinstance(entry[0], (list, tuple)):
+            yield from sequences_in(name, entry)
+        else:
+            yield list(entry)

@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import torch
+from transformers import PreTrainedModel
+
 from vocabx_hf.errors import VocabXError
 from vocabx_hf.folders.guards import check_not_base
-from vocabx_hf.hints import AnyTrainer, FastTokenizer
+from vocabx_hf.hints import AnyTrainer, FastTokenizer, Model
 from vocabx_hf.model.remap import embedding_parameters, swap_metadata, unwrapped
 from vocabx_hf.publish.card import read_card
 from vocabx_hf.publish.hub import create_repo
-from vocabx_hf.tokenizer.manifest import manifest_of
+from vocabx_hf.tokenizer.loading import tokenizer_of
+from vocabx_hf.tokenizer.manifest import is_adapted, manifest_of
 from vocabx_hf.training.distributed.processes import run_on_main, say
 from vocabx_hf.training.inputs import TrainerInputs
 
@@ -39,15 +44,38 @@ def check_same_vocabulary(config: Any, tokenizer: FastTokenizer) -> None:
 
 
 def check_other_models(trainer: AnyTrainer) -> None:
-    """A reference model reads the trained model's ids. TRL loads one by that model's name, which may be its base's."""
-    ours = swap_metadata(unwrapped(trainer.model).config)["fingerprint"]
-    if (reference := getattr(trainer, "ref_model", None)) is not None:
-        config = unwrapped(getattr(reference, "module", reference)).config
-        if swap_metadata(config).get("fingerprint") != ours:
-            raise VocabXError(
-                f"The reference model, {config.name_or_path}, has another vocabulary, so it would misread every id. "
-                "Load both models from the adapted folder."
-            )
+    """A reference model or a teacher reads the trained model's ids. TRL compares only the vocabularies' sizes."""
+    fingerprints = {swap_metadata(unwrapped(trainer.model).config)["fingerprint"]}
+    if not is_adapted(tokenizer_of(trainer.processing_class)):
+        fingerprints.add(None)  # A control has its base's ids.
+    for attribute, model in _models_of(trainer):
+        if swap_metadata(model.config).get("fingerprint") in fingerprints or _has_own_tokenizer(trainer, attribute):
+            continue
+        role = "reference model" if attribute == "ref_model" else attribute
+        raise VocabXError(
+            f"The trainer's {role}, {model.name_or_path or type(model).__name__}, has another vocabulary, so it would "
+            "misread every id. Load it from the adapted folder, or train it with vocabulary= naming that folder. To "
+            "distil from a model with the base's vocabulary, give SFTTrainer VocabXCallback(teacher=...)."
+        )
+
+
+def _models_of(trainer: AnyTrainer) -> Iterator[tuple[str, Model]]:
+    """Each model that reads text, with the trainer's attribute that holds it: alone, wrapped or among others."""
+    for attribute, value in vars(trainer).items():
+        if isinstance(value, (dict, torch.nn.ModuleDict)):
+            value = list(value.values())
+        for held in value if isinstance(value, (list, tuple, torch.nn.ModuleList)) else [value]:
+            modules = held.modules() if isinstance(held, torch.nn.Module) else ()
+            model = next((module for module in modules if isinstance(module, PreTrainedModel)), None)
+            if model is not None and hasattr(model.config.get_text_config(), "vocab_size"):
+                yield attribute, model
+
+
+def _has_own_tokenizer(trainer: AnyTrainer, attribute: str) -> bool:
+    """Such a model is given text. TRL has `reward_processing_classes` for `reward_funcs`, and `teacher_tokenizer`."""
+    role = attribute.lstrip("_").partition("_")[0]
+    names = (f"{role}_tokenizer", f"{role}_processing_class", f"{role}_processing_classes")
+    return any(getattr(trainer, name, None) for name in names)
 
 
 def check_sharding(trainer: AnyTrainer) -> None:

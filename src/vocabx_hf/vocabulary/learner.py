@@ -26,7 +26,7 @@ from vocabx_hf.protection.detect.scanning import AnswerScanner
 from vocabx_hf.registry import CONTROL, METHODS
 from vocabx_hf.tokenizer.base import BaseBpe
 from vocabx_hf.tokenizer.byte_level import base_ids_of
-from vocabx_hf.tokenizer.loading import config_ids, load_tokenizer, repo_config
+from vocabx_hf.tokenizer.loading import config_ids, config_words, load_tokenizer, repo_config
 from vocabx_hf.tokenizer.manifest import is_adapted
 from vocabx_hf.tokenizer.patterns import trie
 from vocabx_hf.vocabulary.assemble import assemble
@@ -50,6 +50,8 @@ class BaseModel:
     model_type: str | None
     stops: Sequence[str] = ()
     """The ordinary tokens that a config names as ending an answer. Inside a new token, they would end none."""
+    banned: Sequence[str] = ()
+    """The words that a config bans, biases or forces. Inside a new token, they would escape that."""
 
     @classmethod
     def load(cls, source: Any, chat_template: str | None = None, config: Any = None) -> BaseModel:
@@ -69,6 +71,8 @@ class BaseModel:
             )
         configs = {"generation": repo_config(name, "generation_config.json"), **config}
         named = {backend.id_to_token(i) for _, ids in config_ids(configs) for i in ids} - {None}
+        words = list(config_words(configs))
+        named |= {backend.id_to_token(i) for ids in words for i in ids} - {None}
         template = str(tokenizer.chat_template)
         named |= {token for token in tokenizer.get_added_vocab() if token in template}
         if "strftime_now" in template:  # It prints today's date, and the data shows one day's.
@@ -78,7 +82,19 @@ class BaseModel:
         stop_ids = {i for key, ids in config_ids(configs) if key.endswith("eos_token_id") for i in ids}
         stop_ids -= {*tokenizer.get_added_vocab().values()}
         stops = [text for i in sorted(stop_ids) if (text := backend.decode([i]))]
-        return cls(tokenizer, bpe, MergeTree(bpe), ModelShape.from_config(config), config.get("model_type"), stops)
+        # Nearly every token holds a space. The swap extends its ban to those that hold it as a token of its own.
+        banned = sorted({backend.decode(ids) for ids in words} - {"", " "})
+        shape = ModelShape.from_config(config)
+        return cls(tokenizer, bpe, MergeTree(bpe), shape, config.get("model_type"), stops, banned)
+
+    def banned_in(self, documents: DocumentStore) -> list[str]:
+        """A config may ban thousands of words, and each one that is barred costs a pass over the text."""
+        if not self.banned:
+            return []
+        find = re.compile(f"(?=({trie(self.banned)}))").findall
+        longest = {word for document in documents for word in find(self.bpe.normalise(document.text))}
+        starts = {word[:end] for word in longest for end in range(1, len(word) + 1)}
+        return sorted(starts.intersection(self.banned))
 
     def keeping_tokens_in(self, texts: Iterable[str]) -> BaseModel:
         """The same model, but with the reserved tokens that the texts use kept. Unused ones may be dropped."""
@@ -165,7 +181,9 @@ class Learner:
             builders.append(LatticeBuilder(base, boundaries, marker, config, documents.n_bytes, atomiser))
             return builders[-1]
 
-        barred = [base.normalise(text) for text in (*config.exclude, *self.model.stops)]
+        barred = [
+            base.normalise(text) for text in (*config.exclude, *self.model.stops, *self.model.banned_in(documents))
+        ]
         budget, decisions = self._budget(boundaries, protections), frozenset(boundaries.decisions)
         given = MethodInput(
             documents, new_builder, decisions, base, self.model.merge_tree, budget, config, self._settings, barred
