@@ -14,7 +14,8 @@ SEEN_FILE = "vocabx_seen.bin"
 # In config.json, until the model has been trained: what sets the new embeddings' learning rate.
 UNTRAINED_KEY = "untrained_rows"
 DECOY_FILE = "tokenizer.model"
-WEIGHT_FILES = ("model.safetensors", "model-*.safetensors", "model.safetensors.index.json")
+# llm-compressor keeps draft layers in the last, which the index names.
+WEIGHT_FILES = ("model.safetensors", "model-*.safetensors", "model.safetensors.index.json", "model_mtp.safetensors")
 ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
 MODEL_FILES = (
     *WEIGHT_FILES, *ADAPTER_FILES, "config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json",

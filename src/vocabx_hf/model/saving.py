@@ -14,16 +14,24 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
 
+from vocabx_hf.errors import VocabXError, first_line
+from vocabx_hf.folders.draft_layers import lacks_draft_layers, tensor_names, without_draft_layers
 from vocabx_hf.hints import Model
 from vocabx_hf.model.hardware import has_shards
 from vocabx_hf.model.merging import Tensors, empty_twin, plain_tensors
 from vocabx_hf.model.remap import unwrapped
 from vocabx_hf.model.upstream import modules_kept_in_float32
 from vocabx_hf.progress import warn
+from vocabx_hf.tokenizer.loading import repo_config, repo_file
+from vocabx_hf.tokenizer.manifest import MANIFEST_KEY
 
 PART_BYTES = 32 << 20
 SHARD_BYTES = 5 * 10**9
+# The draft layers of these model types use the model's own embedding and head, so they hold no token ids.
+_SHARE_THEIR_EMBEDDINGS = ("qwen3_5", "qwen3_next")
 _LAYER = re.compile(r".*?\.\d+\.|.*\.|")
 
 
@@ -48,7 +56,6 @@ def save_weights(model: Model, tensors: Tensors, folder: Path, dtype: Any = None
     twin.to(dtype).config.get_text_config().use_cache = True  # Trainer turns it off, and a served model wants it.
     for config in filter(None, (twin.config, *(getattr(twin.config, name, None) for name in twin.config.sub_configs))):
         config.dtype = dtype
-    _forget_missing_draft_layers(twin)
     exact = modules_kept_in_float32(twin)
     parts: list[Path] = []
     for part in _in_parts(tensors):
@@ -58,16 +65,46 @@ def save_weights(model: Model, tensors: Tensors, folder: Path, dtype: Any = None
         with redirect_stderr(io.StringIO()):  # Each part would get a progress bar.
             twin.save_pretrained(folder, state_dict=part, max_shard_size=1 << 60)
         parts.append((folder / "model.safetensors").rename(folder / f"{len(parts)}.part"))
+    if drafts := _draft_layers_of_source(root):
+        parts.append(folder / f"{len(parts)}.part")
+        save_file({name: tensor.to(dtype) for name, tensor in drafts.items()}, parts[-1])
     _join_into_shards(parts, folder)
+    _forget_missing_draft_layers(folder)
 
 
-def _forget_missing_draft_layers(model: Model) -> None:
-    """transformers loads Qwen3.5 without its layers for multi-token prediction. Runtimes look for them if named."""
-    config = model.config.get_text_config()
-    has_them = any("mtp" in name.split(".") for name, _ in model.named_parameters())
-    if getattr(config, "mtp_num_hidden_layers", 0) and not has_them:
-        config.mtp_num_hidden_layers = 0
-        warn("The base's layers for multi-token prediction were not loaded, so the saved model has none.")
+def _draft_layers_of_source(model: Model) -> dict[str, torch.Tensor]:
+    """The draft layers in the files that the model was loaded from, if they fit it with any vocabulary."""
+    source = model.name_or_path
+    if not model.config.model_type.startswith(_SHARE_THEIR_EMBEDDINGS):
+        return {}
+    tensors = {}
+    try:
+        config = repo_config(source, "config.json")
+        index = repo_config(source, "model.safetensors.index.json").get("weight_map", {})
+        files = {file for name, file in index.items() if name.startswith("mtp.")} if index else {"model.safetensors"}
+        for file in files:
+            if not (path := repo_file(source, file)):
+                return {}
+            with safe_open(path, "pt") as stored:
+                tensors |= {name: stored.get_tensor(name) for name in stored.keys() if name.startswith("mtp.")}  # noqa: SIM118
+    except (VocabXError, OSError, SafetensorError) as error:  # The trained weights matter more.
+        warn(f"The layers for multi-token prediction could not be read from {source}: {first_line(error)}.")
+        return {}
+    # An adapted folder's were checked as it was saved, and its vocabulary may be as small as a layer is wide.
+    n_old_tokens = None if MANIFEST_KEY in config else (config.get("text_config") or config).get("vocab_size")
+    is_quantised = any(tensor.element_size() == 1 or not tensor.is_floating_point() for tensor in tensors.values())
+    holds_old_ids = any(n_old_tokens in tensor.shape[:1] for tensor in tensors.values())
+    return {} if is_quantised or holds_old_ids else tensors
+
+
+def _forget_missing_draft_layers(folder: Path) -> None:
+    config = repo_config(str(folder), "config.json")
+    if lacks_draft_layers(config, tensor_names(folder)):
+        (folder / "config.json").write_text(json.dumps(without_draft_layers(config), indent=2) + "\n")
+        warn(
+            "The base's layers for multi-token prediction cannot be carried over, so the saved model has none. To "
+            "draft, train a new drafter on this model."
+        )
 
 
 def _in_parts(tensors: Tensors) -> Iterator[dict[str, torch.Tensor]]:
