@@ -171,6 +171,22 @@ def test_the_default_file_answers_as_the_folder_does_in_as_few_tokens(trained, t
             )
 
 
+def test_the_server_decodes_greedily_unless_it_is_asked_to_sample(trained):
+    with llama_server(trained / "model.gguf") as server:
+        settings = server.ask("/completion", prompt="Essay", n_predict=1)["generation_settings"]
+    assert (settings["temperature"], settings["repeat_penalty"]) == (0, 1)
+
+
+def test_bench_refuses_ollama_only_for_chats_that_go_as_text(trained, vocabx, tmp_path):
+    folder = shutil.copytree(trained, tmp_path / "model", ignore=shutil.ignore_patterns("models", ".*"))
+    flags = ["--control", "ours:latest", "--served-name", "ours:latest", "--requests", 2, "--repeats", 1]
+    with ollama(folder) as server:
+        for extra, expected in (({}, 0), ({"chat_template_kwargs": {"unused": 1}}, 2)):
+            data = toys.write_examples(tmp_path / "test.jsonl", [row | extra for row in ROWS])
+            code, _, err = vocabx("bench", "--adapted", folder, "--data", data, "--url", server.url, *flags)
+            assert (code, "a second time" in err) == (expected, bool(extra))
+
+
 def test_llama_cpps_converter_stops_at_the_folder(trained, tmp_path):
     pytest.importorskip("sentencepiece", reason="llama.cpp's converter needs sentencepiece")
     command = [sys.executable, program("convert_hf_to_gguf.py"), trained, "--outfile", tmp_path / "theirs.gguf"]

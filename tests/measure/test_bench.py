@@ -65,6 +65,7 @@ class Handler(BaseHTTPRequestHandler):
         events.append({"choices": [{"delta": {}, "finish_reason": "stop"}]})
         if fault != "no usage":
             events.append({"usage": {"prompt_tokens": 30, "completion_tokens": 20 if model == "ours" else 50}})
+        events = [event | {"system_fingerprint": self.server.fingerprint} for event in events]
         return self.send(
             200, "text/event-stream", "".join(f"data: {json.dumps(e)}\n\n" for e in events) + "data: [DONE]\n\n"
         )
@@ -77,7 +78,7 @@ def served(monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as fake:
         fake.asked, fake.fault = [], lambda n_asked: None
-        fake.received = []
+        fake.received, fake.fingerprint = [], None
         fake.bodies, fake.strict, fake.first_deltas = [], False, []
         threading.Thread(target=fake.serve_forever, args=(0.01,), daemon=True).start()
         yield fake
@@ -227,6 +228,13 @@ def test_a_rendered_chat_goes_without_the_bos_that_the_server_adds(bench, served
     bench(*on(served), rows=[{**row, "tools": [{"name": "look"}]} for row in ROWS])
     sent = [body for body in served.bodies if "look" in body["prompt"]]
     assert {(body["prompt"][:12], body.get("add_special_tokens")) for body in sent} == {("<|im_start|>", None)}
+
+
+def test_ollama_is_timed_on_chats_and_not_on_those_that_it_would_template_twice(bench, served):
+    served.fingerprint = "fp_ollama"
+    assert bench(*on(served))[0] == 0
+    code, _, err = bench(*on(served), rows=[{**row, "tools": [{"name": "look"}]} for row in ROWS])
+    assert (code, "a second time" in err) == (2, True)
 
 
 def test_an_engine_is_sized_for_its_requests():

@@ -14,6 +14,8 @@ from vocabx_hf.progress import warn
 NAME = "Modelfile"
 # Earlier releases read these with a tokenizer of their own, which gives other ids.
 _OLDEST_OLLAMA = dict.fromkeys(("qwen3", "qwen35", "qwen35moe", "gemma3", "gemma4"), "0.30.0")
+# What transformers samples with where a generation config names no value.
+_SAMPLING_DEFAULTS = {"temperature": 1, "top_k": 50, "top_p": 1, "min_p": 0}
 _MARK = "VocabXMessage"
 
 
@@ -29,11 +31,20 @@ def render(file_name: str, architecture: str, tokenizer: FastTokenizer, generati
     else:
         warn("The chat template has no form that Ollama reads. Render prompts yourself, and send them with raw=true.")
         lines.append('TEMPLATE """{{ .Prompt }}"""')
-    # Ollama's own defaults sample, and penalise the repeats that structured answers are made of.
-    temperature = (generation_config.temperature or 1) if generation_config.do_sample else 0
-    lines += [f"PARAMETER temperature {temperature}", "PARAMETER repeat_penalty 1"]
+    lines += [f"PARAMETER {name} {value}" for name, value in sampling(generation_config).items()]
     body = "\n".join(lines) + "\n"
     return _heading(body) + body
+
+
+def sampling(generation_config: Any) -> dict[str, float]:
+    """The folder's way of decoding, by Ollama's names. Left unset, Ollama and llama.cpp sample with their own."""
+    settings: dict[str, float] = {"temperature": 0}
+    if generation_config.do_sample:
+        for name, default in _SAMPLING_DEFAULTS.items():
+            value = getattr(generation_config, name)
+            settings[name] = default if value is None else value
+    # Ollama's default penalises the repeats that structured answers are made of.
+    return settings | {"repeat_penalty": 1}
 
 
 def is_unedited(text: str) -> bool:

@@ -13,6 +13,7 @@ import numpy as np
 from vocabx_hf.corpus.rendering.render import Renderer
 from vocabx_hf.errors import VocabXError
 from vocabx_hf.exporters.gguf.families.family import Family
+from vocabx_hf.exporters.gguf.modelfile import sampling
 from vocabx_hf.exporters.gguf.splitting import Splitting
 from vocabx_hf.hints import FastTokenizer
 from vocabx_hf.progress import track, warn
@@ -29,6 +30,7 @@ def write_gguf(path: Path, family: Family, tokenizer: FastTokenizer, splitting: 
         if fingerprint := manifest_of(tokenizer).get("fingerprint"):
             writer.add_string("vocabx.fingerprint", fingerprint)
         family.add_settings(writer)
+        _add_sampling(writer, family.model.generation_config)
         _add_vocabulary(writer, tokenizer, splitting, family)
         _add_special_tokens(writer, tokenizer, splitting, family.model.generation_config)
 
@@ -53,6 +55,18 @@ def _type_of(name: str, shape: Any, dtype: str) -> Any:
     if len(shape) == 1 or "conv1d" in name or "ffn_gate_inp" in name:
         return _Type.F32
     return _Type.Q8_0 if dtype == "q8_0" and shape[-1] % gguf.GGML_QUANT_SIZES[_Type.Q8_0][0] == 0 else _Type.F16
+
+
+def _add_sampling(writer: Any, generation_config: Any) -> None:
+    adders = {
+        "temperature": writer.add_sampling_temp,
+        "top_k": writer.add_sampling_top_k,
+        "top_p": writer.add_sampling_top_p,
+        "min_p": writer.add_sampling_min_p,
+        "repeat_penalty": writer.add_sampling_penalty_repeat,
+    }
+    for name, value in sampling(generation_config).items():
+        adders[name](value)
 
 
 def _add_vocabulary(writer: Any, tokenizer: FastTokenizer, splitting: Splitting, family: Family) -> None:

@@ -28,6 +28,8 @@ _BUSY = {
 # vLLM and SGLang apply the penalty in a folder's generation_config.json unless they are sent one. llama.cpp has
 # another name for it.
 _NO_PENALTY = {"repetition_penalty": 1.0, "repeat_penalty": 1.0}
+# Ollama signs each reply with this. Its /completions has no way to take a prompt as it is.
+_OLLAMA = "fp_ollama"
 
 
 class _BusyError(VocabXError):
@@ -109,6 +111,11 @@ class ServerBackend:
         for event in self._events(request, extras):
             if event.get("model", self._model) != self._model:
                 raise self._error(f"answered with the model {event['model']!r}, not {self._model!r}. Check its routing")
+            if event.get("system_fingerprint") == _OLLAMA and request.chat and not request.messages:
+                raise self._error(
+                    "is Ollama, which would apply the chat template a second time to a chat with tools or template "
+                    "keywords. Time such data in llama-server, with the same file"
+                )
             usage = event.get("usage") or usage
             for choice in event.get("choices") or ():
                 message = choice.get("delta") or choice.get("message") or {}
