@@ -4,14 +4,14 @@ BIN := .venv/bin
 READY := .venv/ready
 OLDEST := .venv/oldest
 
-.PHONY: demo test lint test-oldest test-browser test-vllm test-llama-cpp test-llama-factory test-deepspeed test-gpu test-wheel model-card schema
+.PHONY: demo test lint test-oldest test-browser test-vllm test-llama-cpp test-llama-factory test-llm-compressor test-deepspeed test-gpu test-wheel model-card schema
 
 demo: $(READY)
 	$(BIN)/vocabx demo -o out/demo
 
 test: $(READY)
 	$(BIN)/pytest -n 2 --dist worksteal
-	@echo 'Any skipped test is listed above, with what enables it. Left to their own targets: make test-browser, test-vllm, test-llama-cpp, test-llama-factory, test-deepspeed and test-gpu.'
+	@echo 'Any skipped test is listed above, with what enables it. Left to their own targets: make test-browser, test-vllm, test-llama-cpp, test-llama-factory, test-llm-compressor, test-deepspeed and test-gpu.'
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -39,6 +39,12 @@ test-llama-cpp: $(READY)
 
 test-llama-factory: $(READY) .venv-llama-factory/ready
 	LLAMA_FACTORY=$(CURDIR)/.venv-llama-factory/bin/llamafactory-cli $(BIN)/pytest -m llama_factory
+
+# llm-compressor would replace transformers with an older one, so it is laid over the environment for this target only.
+test-llm-compressor: $(READY)
+	$(BIN)/pip install --quiet --no-deps --upgrade --target .venv/llm-compressor \
+		llmcompressor==0.15.0 compressed-tensors==0.20.1 loguru
+	PYTHONPATH=$(CURDIR)/.venv/llm-compressor $(BIN)/pytest -m llm_compressor
 
 # DeepSpeed slows every import of transformers, so it is laid over the environment for this target only.
 test-deepspeed: $(READY)

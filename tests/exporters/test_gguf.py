@@ -51,6 +51,29 @@ def test_the_file_holds_the_tokens_the_template_and_the_weights(dtype, error, ex
     assert "FROM ./model.gguf\n" in (tmp_path / "out" / "Modelfile").read_text()
 
 
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({}, {"temperature": 0}),
+        ({"do_sample": True, "top_p": 0.75}, {"temperature": 1, "top_k": 50, "top_p": 0.75, "min_p": 0}),
+        (
+            {"do_sample": True, "temperature": 0.5, "top_k": 0, "min_p": 0.25},
+            {"temperature": 0.5, "top_k": 0, "top_p": 1, "min_p": 0.25},
+        ),
+    ],
+)
+def test_the_file_and_the_modelfile_decode_as_the_folder_does(settings, expected, export, base_folder, tmp_path):
+    config = shutil.copytree(base_folder, tmp_path / "changed") / "generation_config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | settings))
+    assert export(folder=config.parent)[0] == 0
+    expected = expected | {"repeat_penalty": 1}
+    lines = [line.split() for line in (tmp_path / "out" / "Modelfile").read_text().splitlines()]
+    assert {words[1]: float(words[2]) for words in lines if words[0] == "PARAMETER"} == expected
+    fields = gguf.GGUFReader(tmp_path / "out" / "model.gguf").fields
+    names = {"temperature": "temp", "repeat_penalty": "penalty_repeat"}
+    assert {name: fields[f"general.sampling.{names.get(name, name)}"].contents() for name in expected} == expected
+
+
 def test_prompts_that_would_differ_are_counted_and_stop_the_export(export, tmp_path, caplog):
     answer = toys.tickets(1)[0]["messages"][-1]["content"]
     rows = [toys.chat(question, "Yes", system="") for question in ("What time is it?", f"Is {answer} right?")]
@@ -94,6 +117,7 @@ def test_nothing_of_the_users_is_overwritten_unasked(export, tmp_path):
         ({"model_type": "gpt_neox"}, "'gpt_neox' cannot be written"),
         ({"hidden_act": "relu"}, "activation"),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "rope_type='dynamic'"),
+        ({"quantization_config": {"quant_method": "gptq", "bits": 4}}, "quantised already (gptq, 4 bits)"),
         ({"eos_token_id": 5}, "invariant 6"),
     ],
 )

@@ -88,7 +88,10 @@ def test_a_built_tokenizer_can_be_reloaded_and_used_with_a_model_type_that_rebui
     loaded.save_pretrained(tmp_path / "whole")
     model.save_pretrained(tmp_path / "whole")
     assert_valid(tmp_path / "whole")
-    assert len(AutoTokenizer.from_pretrained(tmp_path / "whole").encode('{"queue": "')) == 1
+    for use_fast in (True, False):
+        for trusts in (True, False):
+            again = AutoTokenizer.from_pretrained(tmp_path / "whole", use_fast=use_fast, trust_remote_code=trusts)
+            assert len(again.encode('{"queue": "')) == 1
 
 
 def test_a_refusal_leaves_the_model_as_it_was(base, new):

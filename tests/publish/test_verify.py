@@ -4,8 +4,11 @@ import shutil
 import pytest
 import toys
 from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from vocabx_hf import VocabXTokenizerTrainer
+from vocabx_hf.publish.rendering import write_report
+from vocabx_hf.tokenizer.loading import stored_report
 
 
 @pytest.fixture
@@ -107,6 +110,51 @@ def test_a_folder_that_cannot_be_checked_gets_one_message(damage, vocabx, folder
     damage(folder)
     code, out, err = vocabx("verify", folder)
     assert (code, out, err.count("\n")) == (2, "", 1)
+
+
+def resave(folder):
+    model, tokenizer = (kind.from_pretrained(folder) for kind in (AutoModelForCausalLM, AutoTokenizer))
+    shutil.rmtree(folder)
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+
+
+@pytest.mark.parametrize(
+    ("change", "losses"),
+    [
+        (resave, ["tokenizer.model", "transformers 4", "vocabx_report.json"]),
+        (lambda folder: (folder / "tokenizer.model").write_text("The base's own"), ["tokenizer.model"]),
+        (edit("config.json", lambda config: config.update(num_nextn_predict_layers=1)), ["multi-token"]),
+    ],
+    ids=["saved again", "the base's tokenizer.model", "no draft layers"],
+)
+def test_what_a_resave_lost_is_named_and_repair_mends_it(change, losses, vocabx, folder, adapted_folder, caplog):
+    def warnings():
+        code, out, _ = vocabx("verify", folder, "--json")
+        assert code == 0
+        return json.loads(out)["invariants"][-1]["warnings"]
+
+    change(folder)
+    for loss, warning in zip(losses, warnings(), strict=True):
+        assert loss in warning and "vocabx repair" in warning and warning in caplog.text
+    assert vocabx("repair", folder, "--from", adapted_folder)[0] == 0
+    assert warnings() == []
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({"quant_method": "bitsandbytes", "load_in_4bit": True, "load_in_8bit": False}, "bitsandbytes, 4 bits"),
+        ({"quant_method": "compressed-tensors", "config_groups": {"a": {"weights": {"num_bits": 8}}}}, "8 bits"),
+        ({"quant_method": "fp8"}, "(fp8)"),
+    ],
+)
+def test_the_card_says_how_a_model_is_quantised(settings, words, folder):
+    assert "is quantised" not in (folder / "README.md").read_text()
+    edit("config.json", lambda config: config.update(quantization_config=settings))(folder)
+    write_report(stored_report(str(folder)), folder)
+    (line,) = (line for line in (folder / "README.md").read_text().splitlines() if "is quantised" in line)
+    assert words in line
 
 
 def test_a_control_is_not_failed_for_the_bytes_that_its_base_lacks(vocabx, tmp_path):

@@ -16,6 +16,7 @@ from vocabx_hf.publish import outline, plots
 from vocabx_hf.publish.card import folder_kind, write_card
 from vocabx_hf.publish.evaluation_tables import verdict_sentence
 from vocabx_hf.publish.table import Quoted
+from vocabx_hf.publish.weights import quantisation_of
 from vocabx_hf.registry import CONTROL
 from vocabx_hf.report import Report, printable
 from vocabx_hf.tokenizer.loading import reads_images
@@ -42,6 +43,7 @@ def write_report(report: Report, folder: Path, tags: Iterable[str] = (), like: P
         "plots": drawn,
         "kind": kind,
         "reads_images": has_images,
+        "quantisation": quantisation_of(like or folder),
         "has_model": kind in ("model", "untrained"),
         "is_control": report.options.get("method") == CONTROL,
         "verdict": report.evaluation and verdict_sentence(report.evaluation),

@@ -10,6 +10,7 @@ from typing import Any
 
 from vocabx_hf.errors import VocabXError
 from vocabx_hf.folders import PRICES_FILE, SEEN_FILE, STALE_FILES, UNTRAINED_KEY, has_adapter, has_weights
+from vocabx_hf.folders.draft_layers import lacks_draft_layers, tensor_names, without_draft_layers
 from vocabx_hf.folders.guards import claimed
 from vocabx_hf.folders.writing import replacing
 from vocabx_hf.hints import FastTokenizer
@@ -49,6 +50,8 @@ def repair_folder(folder: Path, source: str) -> None:
             metadata = config.setdefault(MANIFEST_KEY, repo_config(source, "config.json").get(MANIFEST_KEY, {}))
             if is_retrained:
                 metadata.pop(UNTRAINED_KEY, None)
+            if lacks_draft_layers(config, tensor_names(folder)):
+                config = without_draft_layers(config)
             name_weights(report, folder)
             (draft / "config.json").write_text(json.dumps(config, indent=2) + "\n")
         tokenizer.save_pretrained(draft)

@@ -3,24 +3,29 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import partial
 from importlib.util import find_spec
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from safetensors import SafetensorError
 from tokenizers import Tokenizer
 
 from vocabx_hf.errors import VocabXError, first_line
-from vocabx_hf.folders import PAGE_FILE, REPORT_FILE, has_weights
+from vocabx_hf.folders import DECOY_FILE, PAGE_FILE, REPORT_FILE, has_weights
+from vocabx_hf.folders.draft_layers import lacks_draft_layers, tensor_names
 from vocabx_hf.hints import FastTokenizer
+from vocabx_hf.progress import warn
 from vocabx_hf.publish.weights import weight_errors
 from vocabx_hf.report import FORMAT_VERSION, Report
 from vocabx_hf.report.digests import describes_other_weights
 from vocabx_hf.tokenizer import checks
+from vocabx_hf.tokenizer.adapted import has_decoy
 from vocabx_hf.tokenizer.loading import config_ids, load_tokenizer, repo_config
-from vocabx_hf.tokenizer.manifest import MANIFEST_KEY, manifest_of
+from vocabx_hf.tokenizer.manifest import MANIFEST_KEY, is_adapted, manifest_of
 
 _REPAIR = "Run `vocabx repair`"
 
@@ -31,6 +36,8 @@ class Outcome:
     invariant: str
     applies: bool
     faults: list[str]
+    warnings: list[str] = field(default_factory=list)
+    """What the folder has lost, though it still loads and answers rightly."""
 
 
 def verify_folder(folder: Path) -> list[Outcome]:
@@ -63,10 +70,14 @@ def verify_folder(folder: Path) -> list[Outcome]:
         ("Every embedding and every id names its token", True, partial(_embeddings_and_ids, folder=folder)),
         ("The files are as they were built", True, partial(_as_built, folder=folder, from_file=from_file)),
     ]
-    return [
+    outcomes = [
         Outcome(number, name, bool(applies), _errors(check, tokenizer) if applies else [])
         for number, (name, applies, check) in enumerate(invariants, 1)
     ]
+    for loss in _lost_in_a_resave(tokenizer, folder):
+        outcomes[-1].warnings.append(f"{loss}. Run `vocabx repair {folder} --from ADAPTED`.")
+        warn(outcomes[-1].warnings[-1])
+    return outcomes
 
 
 def assert_valid(folder: Path) -> None:
@@ -100,12 +111,27 @@ def _as_built(tokenizer: FastTokenizer, folder: Path, from_file: Tokenizer) -> I
 
 def _missing_files(tokenizer: FastTokenizer, folder: Path) -> Iterator[str]:
     auto_map = repo_config(str(folder), "tokenizer_config.json").get("auto_map") or {}
-    for reference in filter(None, auto_map.get("AutoTokenizer", ())):
+    for reference in set(filter(None, auto_map.get("AutoTokenizer", ()))):
         name = f"{reference.partition('.')[0]}.py"
         if not (folder / name).is_file():
-            yield f"tokenizer_config.json names {name}, which is missing. {_REPAIR}"
+            yield f"tokenizer_config.json names {name}, which is missing, so trust_remote_code=True fails. {_REPAIR}"
     if manifest_of(tokenizer)["prefixes"] and not tokenizer.chat_template:
         yield f"the chat template is missing. {_REPAIR}"
+
+
+def _lost_in_a_resave(tokenizer: FastTokenizer, folder: Path) -> Iterator[str]:
+    """These are no faults, since folders that earlier releases wrote lack some of the same things."""
+    if is_adapted(tokenizer) and not has_decoy(folder):
+        yield f"Our {DECOY_FILE} is gone, so llama.cpp's and Ollama's converters would give wrong ids with no error"
+    if repo_config(str(folder), "tokenizer_config.json").get("tokenizer_class") == "TokenizersBackend":
+        yield "tokenizer_config.json names a class that transformers 4 cannot load"
+    if not has_weights(folder):
+        return
+    if not (folder / REPORT_FILE).exists():
+        yield f"{REPORT_FILE} is missing, and with it what the card is made from"
+    with suppress(OSError, SafetensorError):  # Invariant 6 reports damaged weights.
+        if lacks_draft_layers(repo_config(str(folder), "config.json"), tensor_names(folder)):
+            yield "config.json names layers for multi-token prediction that the weights lack"
 
 
 def _embeddings_and_ids(tokenizer: FastTokenizer, folder: Path) -> Iterator[str]:

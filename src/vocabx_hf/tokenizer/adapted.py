@@ -66,7 +66,8 @@ class AdaptedTokenizer(PreTrainedTokenizerFast):
             repo_config(str(folder), "config.json").get("model_type"),
         }
         if model_types & _REBUILT_MODEL_TYPES:
-            config["auto_map"] = {"AutoTokenizer": [None, f"{Path(_SHIM_FILE).stem}.VocabXTokenizer"]}
+            # The slow class and the fast one. With `use_fast=False`, transformers 4 fails if the first is None.
+            config["auto_map"] = {"AutoTokenizer": [f"{Path(_SHIM_FILE).stem}.VocabXTokenizer"] * 2}
             (folder / _SHIM_FILE).write_text(_SHIM, encoding="utf-8")
         config_path.write_text(json.dumps(config, indent=2, sort_keys=True, ensure_ascii=False) + "\n", "utf-8")
         for name in STALE_FILES:  # An earlier save of the base left them, and some loaders prefer them.
@@ -74,6 +75,10 @@ class AdaptedTokenizer(PreTrainedTokenizerFast):
         if is_adapted(self):
             (folder / DECOY_FILE).write_bytes(_DECOY)
         return super()._save_pretrained(save_directory, file_names, **keywords)
+
+
+def has_decoy(folder: Path) -> bool:
+    return (folder / DECOY_FILE).is_file() and (folder / DECOY_FILE).read_bytes() == _DECOY
 
 
 def wrap(backend: Tokenizer, like: Any) -> AdaptedTokenizer:

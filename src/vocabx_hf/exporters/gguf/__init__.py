@@ -17,6 +17,7 @@ from vocabx_hf.folders.writing import replacing_file
 from vocabx_hf.hints import FastTokenizer
 from vocabx_hf.progress import warn
 from vocabx_hf.publish.verify import assert_valid
+from vocabx_hf.publish.weights import quantisation_of
 from vocabx_hf.tokenizer.loading import load_tokenizer, reads_images, repo_config, stored_report
 from vocabx_hf.tokenizer.manifest import ANY_SPLIT_KEY, MANIFEST_KEY, is_adapted, manifest_of
 
@@ -35,6 +36,11 @@ def export(request: ExportRequest) -> None:
     if dtype not in DTYPES:
         raise VocabXError(f"--dtype {request.dtype} is not known. Choose from: {', '.join(DTYPES)}.")
     _check_paths(request)
+    if quantisation := quantisation_of(folder):
+        raise VocabXError(
+            f"{folder} is quantised already ({quantisation}). Export the folder that it was made from, with "
+            "--dtype q8_0, or run llama-quantize on the F16 file."
+        )
     _check_needs_no_images(folder)
     config = repo_config(str(folder), "config.json")
     kind = family_of(config)
