@@ -12,7 +12,7 @@ import numpy as np
 
 from vocabx_hf.corpus.rendering.render import Renderer
 from vocabx_hf.errors import VocabXError
-from vocabx_hf.exporters.gguf.families.family import Family
+from vocabx_hf.exporters.gguf.families import Family
 from vocabx_hf.exporters.gguf.modelfile import sampling
 from vocabx_hf.exporters.gguf.splitting import Splitting
 from vocabx_hf.hints import FastTokenizer
