@@ -21,7 +21,10 @@ _OF_THE_OLD_MODEL = (
 )  # fmt: skip
 # Nothing loads without these, so where files must move one by one, they are the first to go and the last to come.
 _KEYSTONES = ("config.json", "adapter_config.json", "tokenizer_config.json", "tokenizer.json")
-_AT_WORKING_DIRECTORY, _RENAME_EXCHANGE = -100, 2
+# Linux's AT_FDCWD: `renameat2` takes its paths as they are.
+_AT_WORKING_DIRECTORY = -100
+# Its flag for exchanging two folders in one step, so that a kill leaves a whole model.
+_RENAME_EXCHANGE = 2
 
 
 @contextmanager

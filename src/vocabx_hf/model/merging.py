@@ -17,11 +17,9 @@ from vocabx_hf.errors import VocabXError
 from vocabx_hf.hints import Model
 from vocabx_hf.model.hardware import is_packed
 from vocabx_hf.model.remap import unwrapped
+from vocabx_hf.model.upstream import LOADING_SETTINGS, WRAPPED_MODULE_NAMES
 
 Tensors = Iterator[tuple[str, torch.Tensor]]
-
-# Activation checkpointing and torch.compile put a module inside another, under these names.
-_WRAPPED = ("_checkpoint_wrapped_module", "_orig_mod")
 
 
 def check_mergeable(model: Model) -> None:
@@ -41,7 +39,7 @@ def empty_twin(model: Model) -> Any:
     root = unwrapped(model)
     config = copy.deepcopy(root.config)
     for each in (config, config.get_text_config()):
-        for name in ("quantization_config", "_pre_quantization_dtype", "distributed_config"):
+        for name in LOADING_SETTINGS:
             vars(each).pop(name, None)
     own_class = next(kind for kind in type(root).__mro__ if not kind.__name__.startswith("FSDP"))
     with torch.device("meta"):
@@ -90,7 +88,7 @@ def _read(module: torch.nn.Module, prefix: str, twin: Any) -> Tensors:
     else:
         yield from ((prefix + name, tensor) for name, tensor in _as_stored(module))
         for name, child in module.named_children():
-            yield from _read(child, prefix if name in _WRAPPED else f"{prefix}{name}.", twin)
+            yield from _read(child, prefix if name in WRAPPED_MODULE_NAMES else f"{prefix}{name}.", twin)
 
 
 def _merged(layer: Any, blank: Any, prefix: str) -> Tensors:

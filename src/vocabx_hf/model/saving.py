@@ -77,7 +77,7 @@ def _draft_layers_of_source(model: Model) -> dict[str, torch.Tensor]:
     source = model.name_or_path
     if not model.config.model_type.startswith(_SHARE_THEIR_EMBEDDINGS):
         return {}
-    tensors = {}
+    tensors: dict[str, torch.Tensor] = {}
     try:
         config = repo_config(source, "config.json")
         index = repo_config(source, "model.safetensors.index.json").get("weight_map", {})

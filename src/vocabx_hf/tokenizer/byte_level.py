@@ -48,5 +48,5 @@ def base_ids_of_all(base: Tokenizer, new: Tokenizer) -> list[list[int]]:
     kept = base.get_vocab()
     byte_level = not getattr(base.model, "byte_fallback", False)
     new_ids = new.get_vocab()
-    tokens = sorted(new_ids, key=new_ids.get)
+    tokens = sorted(new_ids, key=new_ids.__getitem__)
     return [[kept[token]] if token in kept else base_ids_of(base, token, byte_level) for token in tokens]
