@@ -58,7 +58,6 @@ def try_command(arguments):
         options=parse_options(arguments.option),
         from_control=arguments.from_control,
         trainer_options=parse_options(arguments.trainer_option),
-        stock_trainer=arguments.stock_trainer,
     )
     comparison = Comparison(run, arguments.split, arguments.tests, arguments.temperature)
     _run(trials([comparison.job]), [], arguments)
@@ -155,7 +154,6 @@ def _parser():
     command.add_argument("--option", action="append", default=[], metavar="NAME=VALUE", help="for the callback")
     command.add_argument("--from-control", action="store_true", help="convert the trained control, with teacher=")
     command.add_argument("--trainer-option", action="append", default=[], metavar="NAME=VALUE", help="for SFTConfig")
-    command.add_argument("--stock-trainer", action="store_true", help="TRL's own: slower, and takes a teacher's loss")
     command.add_argument("--split", choices=SPLITS, default="validation")
     command.add_argument("--tests", type=int, help="only so many examples of the split")
     command.add_argument("--temperature", type=float, default=0)

@@ -22,13 +22,11 @@ class Run:
     """Convert the trained control, with `teacher=`. It is a cheap way to try options of the second stage."""
     trainer_options: dict = field(default_factory=dict)
     """`SFTConfig`'s, for this run and not for its control: a conversion's own rate, say."""
-    stock_trainer: bool = False
-    """TRL's own trainer on a CPU too. The faster one has a loss of its own, so it cannot take a teacher's."""
 
     @property
     def name(self):
         parts = [self.model, self.task, f"{self.n_examples}x{self.epochs}", f"{self.learning_rate:g}"]
-        parts += [flag for flag in ("lora", "from_control", "stock_trainer") if getattr(self, flag)]
+        parts += [flag for flag in ("lora", "from_control") if getattr(self, flag)]
         if self.is_control:
             parts.append("control")
         parts += [f"{name}={_as_text(value)}" for name, value in sorted(self.options.items())]
@@ -43,7 +41,7 @@ class Run:
 
     @property
     def control(self):
-        return replace(self, is_control=True, options={}, from_control=False, trainer_options={}, stock_trainer=False)
+        return replace(self, is_control=True, options={}, from_control=False, trainer_options={})
 
 
 def _as_text(value):

@@ -109,7 +109,7 @@ def trained(run, folders, teacher=None):
 
 def _remove_checkpoints(folder):
     for stage in (folder, _beside(folder, "-control"), _beside(folder, "-vocabx")):
-        for checkpoint in stage.glob("checkpoint-*"):
+        for checkpoint in stage.rglob("checkpoint-*"):
             shutil.rmtree(checkpoint)
 
 
@@ -132,7 +132,7 @@ def _train(run, examples, folder, teacher, stopwatch, resumes):
     elif not run.is_control:
         callbacks.append(VocabXCallback(**run.options))
 
-    is_stock = run.stock_trainer or models.device() != "cpu"
+    is_stock = models.device() != "cpu"
     lora = LoraConfig(r=LORA_RANK, lora_alpha=2 * LORA_RANK, target_modules="all-linear")
     trainer = (SFTTrainer if is_stock else UnpaddedTrainer)(
         model=str(teacher or models.MODELS[run.model].location),

@@ -1,6 +1,6 @@
 """A run with checkpoints, for tests that need it in a process of its own. Usage: FOLDER MODE KIND...
 
-MODE is whole, kill or resume. KIND is full, lora or renamed, and each has a folder in FOLDER.
+MODE is whole, kill or resume. KIND is full, lora or renamed, with "-stages" for two. Each has a folder in FOLDER.
 """
 
 import hashlib
@@ -45,8 +45,11 @@ def run(folder, kind, mode, **options):
         toys.tickets(60),
         args,
         eval_dataset=Dataset.from_list(toys.tickets(8, seed=1)),
-        peft_config=LoraConfig(r=4, target_modules=["q_proj"]) if kind == "lora" else None,
-        callbacks=[VocabXCallback(**{"vocab_size": 1024} | options), *([Kill()] if mode == "kill" else [])],
+        peft_config=LoraConfig(r=4, target_modules=["q_proj"]) if "lora" in kind else None,
+        callbacks=[
+            VocabXCallback(**{"vocab_size": 1024, "own_answers": "stages" in kind} | options),
+            *([Kill()] if mode == "kill" else []),
+        ],
     )
     trainer.train(resume_from_checkpoint=mode == "resume")
     weights = b"".join(parameter.detach().numpy().tobytes() for parameter in trainer.model.parameters())

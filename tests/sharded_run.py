@@ -34,7 +34,9 @@ def run(base, folder, case, resumes=False, **settings):
     args = config(folder, max_steps=4, learning_rate=1e-4, optim="adamw_torch", **settings)
     keywords = {"peft_config": lora, "eval_dataset": Dataset.from_list([toys.chat("Hello", "Yes")])}
     model = str(Path(base, case.split("-")[0]))
-    callbacks = [VocabXCallback(vocab_size=640, teacher=model if "taught" in case else None)]
+    # Alone, the run must take one stage as a sharded one does, and each process would resplit its batches otherwise.
+    options = {"teacher": model} if "taught" in case else {} if "WORLD_SIZE" in os.environ else {"own_answers": False}
+    callbacks = [VocabXCallback(vocab_size=640, disabled_steps=("token_dropout", "loops"), **options)]
     trainer = sft(model, None, toys.tickets(60), args, callbacks=callbacks, **keywords)
     trainer.train(resume_from_checkpoint=resumes or None)
     with torch.no_grad():

@@ -294,21 +294,20 @@ def test_a_trial_converts_the_control_and_its_answers_can_be_read(harness, folde
     flags = [
         "--lora",
         "--from-control",
-        "--stock-trainer",
         "--option",
         "max_macros=1",
         "--trainer-option",
         "max_steps=1",
     ]
     printed = harness("try", "smollm2", "intents", 1600, 1, 3e-4, *flags)
-    name = "smollm2-intents-1600x1-0.0003-lora-from_control-stock_trainer-max_macros=1-max_steps=1-seed0-validation"
+    name = "smollm2-intents-1600x1-0.0003-lora-from_control-max_macros=1-max_steps=1-seed0-validation"
     assert f"| {name} | {N_TOY_TESTS} | exact match" in printed
     assert harness("pairs", "*from_control*", "-n", 3).count("  adapted: ") == 3
 
 
 def test_options_are_python_values_or_text():
-    texts = ["own_answers=False", "protect=none", "disabled_steps=loops,calibration", "disabled_rules=numbers"]
-    expected = [False, "none", ("loops", "calibration"), ("numbers",)]
+    texts = ["own_answers=False", "protect=none", "disabled_steps=loops,token_dropout", "disabled_rules=numbers"]
+    expected = [False, "none", ("loops", "token_dropout"), ("numbers",)]
     assert list(parse_options(texts).values()) == expected
 
 

@@ -10,7 +10,6 @@ from trainers import config, sft
 
 from vocabx_hf import VocabXCallback
 from vocabx_hf.folders import writing
-from vocabx_hf.publish import rendering
 
 NAMES = ("config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json", "vocabx_report.json")
 
@@ -85,7 +84,7 @@ def test_a_full_disk_during_the_callbacks_export_leaves_the_earlier_model(adapte
     folder, tokenizer = shutil.copytree(adapted_folder, tmp_path / "out"), toys.tokenizer()
     args = config(folder, save_strategy="steps", save_steps=3)
     trainer = sft(toys.model(tokenizer), tokenizer, toys.tickets(60), args, callbacks=[VocabXCallback()])
-    monkeypatch.setattr(rendering, "write_card", fail)
+    monkeypatch.setattr("vocabx_hf.model.saving._join_into_shards", fail)
     with pytest.raises(OSError, match="No space"):
         trainer.train()
     assert contents(folder) == contents(adapted_folder)

@@ -3,6 +3,9 @@
 from datasets import Dataset
 from trl import SFTConfig, SFTTrainer
 
+# The callback's options for one stage, on the batches as the collator made them.
+STOCK_BATCHES = {"own_answers": False, "disabled_steps": ("token_dropout", "loops")}
+
 
 def config(folder, kind=SFTConfig, **changes):
     settings = {

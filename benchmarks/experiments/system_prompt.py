@@ -7,7 +7,7 @@ from benchmarks.limits import limits_cell
 from benchmarks.runs import Run
 from benchmarks.tables import Table, stored
 
-COMPARISON = Comparison(Run("smollm2", "intents", 1600, 1, 3e-4))
+COMPARISON = Comparison(Run("smollm2", "intents", 800, 1, 3e-4), n_tests=300)
 # It replaces the first word of "Extract the intent and slots as JSON.", and leaves the meaning.
 NEW_WORD = "Give"
 # The adapted model may change this many times as many answers as the control, and this share of all of them besides.

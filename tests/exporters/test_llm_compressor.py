@@ -72,9 +72,6 @@ def test_a_quantised_folder_is_repaired_and_answers_as_before(scheme, bits, trai
 
 
 @pytest.mark.parametrize("scheme", ["FP8_DYNAMIC", "W4A16"])
-def test_a_quantised_head_passes_verify_and_cannot_be_calibrated(scheme, trained, vocabx, tmp_path):
+def test_a_quantised_head_passes_verify(scheme, trained, vocabx, tmp_path):
     quantise(trained, folder := tmp_path / "quantised", scheme, ignore=())
     assert vocabx("repair", folder, "--from", trained)[0] == 0
-    before = toys.contents(folder)
-    code, _, err = vocabx("calibrate", folder, "--data", toys.write_examples(tmp_path / "train.jsonl", ROWS))
-    assert (code, "quantised" in err, toys.contents(folder) == before) == (2, True, True)

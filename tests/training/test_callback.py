@@ -10,7 +10,7 @@ import toys
 import trl
 from datasets import Dataset, IterableDataset
 from peft import LoraConfig
-from trainers import config, losses, sft
+from trainers import STOCK_BATCHES, config, losses, sft
 from transformers import AutoModelForCausalLM, AutoTokenizer, DataCollatorForLanguageModeling
 from trl import SFTTrainer
 from trl.trainer.sft_trainer import DataCollatorForLanguageModeling as TrlCollator
@@ -60,12 +60,14 @@ def pair(**changes):
 
 
 def swapped_by_hand(model, base, rows, eval_data=None):
-    new = VocabXTokenizerTrainer(base, vocab_size=1024).train_from_iterator(rows, eval_data=eval_data)
+    new = VocabXTokenizerTrainer(base, vocab_size=1024, own_answers=False).train_from_iterator(
+        rows, eval_data=eval_data
+    )
     return resize_and_remap_embeddings(model, base, new), new
 
 
 def with_callback(model, tokenizer, rows, args, **keywords):
-    return sft(model, tokenizer, rows, args, callbacks=[VocabXCallback(vocab_size=1024)], **keywords)
+    return sft(model, tokenizer, rows, args, callbacks=[VocabXCallback(vocab_size=1024, **STOCK_BATCHES)], **keywords)
 
 
 def assert_same_training(ours, theirs):
@@ -77,7 +79,7 @@ def assert_same_training(ours, theirs):
 
 
 @pytest.mark.parametrize("shape", SHAPES)
-def test_ids_labels_and_losses_equal_those_of_a_manual_swap(shape, tmp_path, own_splits):
+def test_ids_labels_and_losses_equal_those_of_a_manual_swap(shape, tmp_path):
     rows, seen, settings, keywords = SHAPES[shape]
     ours = with_callback(*pair(), rows, config(tmp_path / "a", **settings), **keywords)
     by_hand = swapped_by_hand(*pair(), seen, OTHER if "eval_dataset" in keywords else None)
@@ -87,8 +89,20 @@ def test_ids_labels_and_losses_equal_those_of_a_manual_swap(shape, tmp_path, own
     assert_valid(tmp_path / "a")
 
 
+@pytest.mark.parametrize(
+    "shape", ["plain completion", "tools", "eval sets", "assistant_only_loss", "bfd", "padding_free"]
+)
+def test_each_shape_goes_through_two_stages(shape, tmp_path):
+    rows, _, settings, keywords = SHAPES[shape]
+    trainer = sft(*pair(), rows, config(tmp_path / "out", **settings), callbacks=[VocabXCallback()], **keywords)
+    trainer.train()
+    assert trainer.processing_class.vocabx_report.evaluation
+    assert_valid(tmp_path / "out")
+    assert_valid(tmp_path / "out-control")
+
+
 @pytest.mark.parametrize("source", ["file", "tokenizer"])
-def test_chat_template_path_is_applied_before_the_vocabulary_is_learnt(source, tmp_path, own_splits):
+def test_chat_template_path_is_applied_before_the_vocabulary_is_learnt(source, tmp_path):
     template = toys.TEMPLATE.replace("<|im_start|>", "<|turn|>")
     model, base = pair()
     if source == "file":

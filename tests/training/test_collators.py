@@ -36,10 +36,9 @@ class Holder:
 
 COLLATORS = {
     "as TRL's was": lambda ids, _: Holder("response_token_ids", ids),
-    "any name": lambda ids, _: Holder("needle", tuple(ids)),
+    "tuple": lambda ids, _: Holder("answer_start", tuple(ids)),
     "tensor": lambda ids, _: Holder("marker", torch.tensor(ids)),
-    "closure": lambda ids, _: lambda examples: label_after(examples, ids),
-    "partial": lambda ids, _: functools.partial(label_after, wanted=ids),
+    "partial": lambda ids, _: functools.partial(lambda examples, marker: label_after(examples, marker), marker=ids),
     "global text": lambda _, tokenizer: lambda examples: label_after(examples, tokenizer.encode(MARKER)),
 }
 
@@ -47,7 +46,7 @@ COLLATORS = {
 def trainer_with(make, folder):
     tokenizer = toys.tokenizer()
     collator = make(tokenizer.encode(MARKER), tokenizer)
-    keywords = {"data_collator": collator, "callbacks": [VocabXCallback(vocab_size=1024)]}
+    keywords = {"data_collator": collator, "callbacks": [VocabXCallback(vocab_size=1024, own_answers=False)]}
     return sft(toys.model(tokenizer), tokenizer, EXAMPLES, config(folder), **keywords)
 
 
@@ -57,6 +56,36 @@ def test_a_collator_that_finds_a_marker_by_its_ids_labels_every_answer(name, tmp
     labels = trainer.data_collator(list(trainer.train_dataset))["labels"]
     answers = [trainer.processing_class.decode(each[each != -100], skip_special_tokens=True) for each in labels]
     assert answers == [example["text"].partition(MARKER)[2] for example in EXAMPLES]
+
+
+def test_a_collators_other_numbers_and_its_closure_are_left_alone(tmp_path):
+    numbers = [700, 1100, 1400, 1450]
+
+    def make(ids, _):
+        collator = Holder("response_template", ids)
+        collator.task_ids = collator.answer_lengths = numbers
+        return collator
+
+    trainer_with(make, tmp_path).train()
+    trainer = trainer_with(
+        lambda *_: lambda rows: numbers and label_after(rows, trainer.processing_class.encode(MARKER)), tmp_path
+    )
+    trainer.train()
+    assert numbers == [700, 1100, 1400, 1450]
+
+
+def test_a_collator_that_finds_a_marker_goes_through_two_stages(tmp_path):
+    tokenizer, callback = toys.tokenizer(), VocabXCallback(vocab_size=1024)
+    collator = Holder("response_token_ids", tokenizer.encode(MARKER))
+    sft(
+        toys.model(tokenizer),
+        tokenizer,
+        EXAMPLES,
+        config(tmp_path / "out"),
+        data_collator=collator,
+        callbacks=[callback],
+    ).train()
+    assert callback.report.evaluation and tokenizer.decode(collator.response_token_ids) == MARKER
 
 
 def test_training_does_not_start_without_labels(tmp_path):

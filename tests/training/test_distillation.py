@@ -1,23 +1,20 @@
-"""`teacher=` in the callback, and `vocabx distill`."""
+"""`vocabx distill`."""
 
 import json
 import random
 import shutil
 
 import pytest
-import torch
 import toys
 from peft import LoraConfig, get_peft_model
-from trainers import config, losses, sft
+from trainers import config, sft
 from transformers import AutoModelForCausalLM, AutoTokenizer
-from trl import SFTTrainer
 
 from vocabx_hf import VocabXCallback, VocabXError, VocabXTokenizerTrainer
 from vocabx_hf.publish.verify import assert_valid
 from vocabx_hf.tokenizer.loading import stored_report
-from vocabx_hf.training.distillation import answers, loss, search
-from vocabx_hf.training.distillation.alignment import Aligner
-from vocabx_hf.training.distillation.teacher import Teacher
+from vocabx_hf.training.recipes import distill as search
+from vocabx_hf.training.stages import answerer as answers
 
 ROWS = toys.completions(toys.tickets(60))
 REPLIES = {"parser": "The parser reads each option in turn.", "file": "That file holds a list of default values."}
@@ -36,92 +33,6 @@ def teacher(tmp_path_factory):
     args, control = config(folder, max_steps=150), VocabXCallback(method="none")
     sft(toys.model(tokenizer), tokenizer, toys.completions(requests(200)), args, callbacks=[control]).train()
     return folder
-
-
-@pytest.mark.parametrize("style", toys.STYLES)
-def test_tokens_are_matched_where_both_models_have_read_the_same_text(style):
-    base = toys.tokenizer(style)
-    new = VocabXTokenizerTrainer(base, vocab_size=704, preset="distill").train_from_iterator(ROWS)
-    aligner = Aligner(new.backend_tokenizer, base.backend_tokenizer)
-    text = base.apply_chat_template(toys.tickets(1, seed=5)[0]["messages"], tokenize=False) + " ".join(toys.AWKWARD)
-    ids = new.encode(text, add_special_tokens=False)
-    aligned = aligner.align(ids, [-100, *ids[1:]])
-    assert aligned.ids == base.encode(text, add_special_tokens=False)
-    assert len(aligned.matches) > 0.6 * len(ids)
-    for at, index in aligned.matches:
-        assert new.decode(ids[:at]) == base.decode(aligned.ids[: aligned.positions[index]])
-
-
-def test_the_loss_is_the_labels_with_the_teachers_distribution_over_first_base_tokens(tmp_path):
-    base, tokenizer = toys.tokenizer(), toys.tokenizer()
-    model, teacher = toys.model(base), toys.model(base, initializer_range=0.5)
-    callback = VocabXCallback(teacher=teacher, vocab_size=2048, protect="none")
-    rows = toys.completions(requests(40))
-    trainer = sft(model, tokenizer, rows, config(tmp_path, max_steps=1, learning_rate=0), callbacks=[callback])
-    trainer.train()
-    batch = trainer.data_collator([trainer.train_dataset[0]])
-    ids, first = batch["input_ids"][0].tolist(), [base.encode(tokenizer.decode([i]))[0] for i in range(len(tokenizer))]
-    student, expected = model(input_ids=batch["input_ids"]).logits[0].softmax(dim=-1), []
-    for at in (batch["labels"][0] >= 0).nonzero()[:, 0].tolist():
-        groups = torch.zeros(len(base)).index_add(
-            0,
-            torch.tensor([base.get_vocab().get(tokenizer.convert_ids_to_tokens(i), j) for i, j in enumerate(first)]),
-            student[at - 1],
-        )
-        top = teacher(input_ids=torch.tensor([base.encode(tokenizer.decode(ids[:at]))])).logits[0, -1].topk(32)
-        pieces = map(tokenizer.backend_tokenizer.model.tokenize, base.convert_ids_to_tokens(top.indices))
-        likeliest = [
-            i if groups[i] else first[spelt[0].id] for i, spelt in zip(top.indices.tolist(), pieces, strict=True)
-        ]
-        taught = top.values.softmax(dim=0) @ groups[likeliest].log() - groups[first[ids[at]]].log()
-        expected.append(-student[at - 1, ids[at]].log() - loss.TEACHER_WEIGHT * taught)
-    assert len(expected) < 5
-    torch.testing.assert_close(
-        trainer.compute_loss(model.train(), batch), torch.stack(expected).mean(), atol=0.01, rtol=0
-    )
-
-
-def train(folder, teacher, cache=None, make=SFTTrainer, peft_config=None, **changes):
-    callback, tokenizer = VocabXCallback(teacher=teacher, teacher_cache=cache), AutoTokenizer.from_pretrained(teacher)
-    args = config(folder, **changes)
-    trainer = sft(str(teacher), tokenizer, ROWS, args, make, callbacks=[callback], peft_config=peft_config)
-    trainer.train()
-    return trainer
-
-
-def test_outputs_computed_ahead_give_the_same_losses_and_are_not_computed_again(teacher, tmp_path, monkeypatch, caplog):
-    online = losses(train(tmp_path / "a", teacher))
-    assert "the teacher takes 0.00 GB" in caplog.text
-    assert losses(train(tmp_path / "b", teacher, tmp_path / "cache")) == pytest.approx(online, abs=1e-3)
-    monkeypatch.delattr(Teacher, "_compute")
-    assert losses(train(tmp_path / "c", teacher, tmp_path / "cache")) == pytest.approx(online, abs=1e-3)
-    assert stored_report(str(tmp_path / "c")).options["preset"] == "distill"
-    assert_valid(tmp_path / "c")
-
-
-def test_packing_accumulation_and_lora_leave_the_loss_as_it_is(teacher, tmp_path, own_splits):
-    whole = {"max_steps": 1, "per_device_train_batch_size": len(ROWS)}
-    expected = pytest.approx(losses(train(tmp_path / "a", teacher, **whole)), rel=1e-3)
-    assert losses(train(tmp_path / "b", teacher, packing=True, max_length=512, **whole)) == expected
-    halves = {"max_steps": 1, "per_device_train_batch_size": len(ROWS) // 2, "gradient_accumulation_steps": 2}
-    assert losses(train(tmp_path / "c", teacher, **halves)) == expected
-    assert (
-        losses(train(tmp_path / "d", teacher, peft_config=LoraConfig(target_modules="all-linear"), **whole)) == expected
-    )
-    assert_valid(tmp_path / "d")
-
-
-def test_a_teacher_that_would_mislead_or_go_unused_is_refused(teacher, adapted_folder, tmp_path):
-    class OwnLoss(SFTTrainer):
-        def compute_loss(self, model, inputs, **_):
-            return model(**inputs).loss
-
-    with pytest.raises(VocabXError, match="leaves the teacher out"):
-        train(tmp_path, teacher, make=OwnLoss)
-    other = toys.tokenizer("gemma")
-    for source, cause in ((teacher, "another vocabulary"), (adapted_folder, "plain fine-tune")):
-        with pytest.raises(VocabXError, match=cause):
-            sft(toys.model(other), other, ROWS, config(tmp_path), callbacks=[VocabXCallback(teacher=source)])
 
 
 @pytest.fixture
@@ -156,7 +67,7 @@ def test_a_stopped_run_generates_nothing_again_and_a_failed_search_keeps_its_bes
     with monkeypatch.context() as patch:
         patch.setattr(search, "adapt_model", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
         assert distill(*flags)[0] == 130
-    stored = tmp_path / "out-vocabx" / "teacher_answers.jsonl"
+    stored = tmp_path / "out-vocabx" / "own_answers.jsonl"
     assert len(stored.read_text().splitlines()) == 90 * 2 + 10
     stored.write_text(stored.read_text() + '{"key": "cut sh')
     monkeypatch.delattr(answers, "complete")
@@ -202,4 +113,4 @@ def test_bare_prompts_for_a_teacher_with_a_template_must_say_which_is_meant(dist
     logs = toys.write_examples(tmp_path / "logs.jsonl", [{"prompt": f"{2000 + i} file"} for i in range(30)])
     assert "--plain-prompts" in distill("--data", logs)[2]
     assert distill("--data", logs, "--chat", "--epochs", 0.1)[0] == 0
-    assert REPLIES["file"] in (tmp_path / "out-vocabx" / "teacher_answers.jsonl").read_text()
+    assert REPLIES["file"] in (tmp_path / "out-vocabx" / "own_answers.jsonl").read_text()

@@ -14,14 +14,20 @@ from vocabx_hf import VocabXCallback, VocabXTokenizerTrainer, resize_and_remap_e
 from vocabx_hf.model.remap import embedding_parameters
 from vocabx_hf.training.embeddings.learning_rate import INPUT_DISTANCE, LOGIT_DISTANCE
 
-pytestmark = pytest.mark.usefixtures("no_calibration")
 ROWS = toys.tickets(60)
 RATE = 1e-4
 
 
 def trainer_for(folder, model, tokenizer, peft_config=None, **settings):
     args = config(folder, **{"max_steps": 1, "learning_rate": RATE} | settings)
-    return sft(model, tokenizer, ROWS, args, peft_config=peft_config, callbacks=[VocabXCallback(vocab_size=1024)])
+    return sft(
+        model,
+        tokenizer,
+        ROWS,
+        args,
+        peft_config=peft_config,
+        callbacks=[VocabXCallback(vocab_size=1024, own_answers=False)],
+    )
 
 
 def base(**changes):

@@ -13,7 +13,7 @@ import toys
 import transformers
 from hypothesis import given, strategies
 from safetensors.torch import load_file
-from trainers import config, sft
+from trainers import STOCK_BATCHES, config, sft
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Gemma3Config
 
 from vocabx_hf import VocabXCallback, VocabXError, VocabXTokenizerTrainer
@@ -87,7 +87,7 @@ def ids_in_oldest_transformers(folder, texts):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_a_family_goes_from_the_callback_to_a_folder_that_stock_loaders_read(case, tmp_path, own_splits):
+def test_a_family_goes_from_the_callback_to_a_folder_that_stock_loaders_read(case, tmp_path):
     """So tiny a model can learn one split of its answer in these few steps, and not all."""
     name, model_type, changes, keywords, with_small = CASES[case]
     tokenizer = real.tokenizer(name)
@@ -102,7 +102,7 @@ def test_a_family_goes_from_the_callback_to_a_folder_that_stock_loaders_read(cas
 
     rows = make_rows(tokenizer, keywords, with_small)
     args = config(tmp_path, max_steps=60, learning_rate=1e-2, logging_steps=60)
-    trainer = sft(model, tokenizer, rows, args, callbacks=[VocabXCallback(vocab_size=2048)])
+    trainer = sft(model, tokenizer, rows, args, callbacks=[VocabXCallback(vocab_size=2048, **STOCK_BATCHES)])
     new_ids = tokenizer.get_vocab()
     kept = [token for token in new_ids if old_ids.get(token, 1e9) < old_logits.shape[-1]]
     with torch.no_grad():

@@ -33,7 +33,7 @@ from vocabx_hf.training.recipes.finetune import check_fits
 ROWS = toys.completions(toys.tickets(40))
 
 
-def test_an_attention_that_takes_only_half_precision_is_probed_taught_calibrated_and_scored(tmp_path, caplog):
+def test_an_attention_that_takes_only_half_precision_is_probed_taught_and_scored(tmp_path, caplog):
     def half_only(module, query, *others, **keywords):
         assert torch.is_autocast_enabled("cpu")
         return sdpa_attention_forward(module, query, *others, **keywords)
@@ -72,21 +72,6 @@ def test_small_steps_on_bfloat16_rows_add_up():
         with torch.no_grad():
             optimizer.step()
     assert float(matrix.detach()[1, 0]) == pytest.approx(1 - 200 * 50 * 1e-5, abs=0.01)
-
-
-@pytest.mark.parametrize("model_type", ["llama", "gemma2", "granite"])
-def test_the_teachers_loss_in_chunks_has_the_same_value_and_gradients(model_type, tmp_path, monkeypatch):
-    tokenizer = toys.tokenizer()
-    changes = {"gemma2": {"final_logit_softcapping": 0.3}, "granite": {"logits_scaling": 4}}.get(model_type, {})
-    model = toys.model(tokenizer, model_type, **changes)
-    trainer = sft(model, tokenizer, ROWS, config(tmp_path, max_steps=1), callbacks=[VocabXCallback(teacher=model)])
-    trainer.train()
-    batch, found = trainer.data_collator([trainer.train_dataset[i] for i in range(3)]), []
-    for n_logits in (1 << 25, 7 * len(tokenizer)):
-        monkeypatch.setattr(head, "_LOGITS_AT_ONCE", n_logits)
-        loss = trainer.compute_loss(model.train(), batch)
-        found.append((loss, torch.autograd.grad(loss, list(model.parameters()))))
-    torch.testing.assert_close(*found, atol=1e-4, rtol=1e-3)
 
 
 def test_a_batch_that_does_not_fit_is_halved():

@@ -74,9 +74,7 @@ def assert_sees(folder):
 
 
 @pytest.mark.parametrize("lora", [None, LoraConfig(target_modules=["q_proj"])], ids=["full", "LoRA"])
-def test_the_callback_trains_the_new_rows_at_their_own_rate_and_scores_with_the_images(
-    lora, base, tmp_path, no_calibration
-):
+def test_the_callback_trains_the_new_rows_at_their_own_rate_and_scores_with_the_images(lora, base, tmp_path):
     rows = [
         {
             "images": [image],

@@ -29,7 +29,7 @@ def test_new_rows_train_and_the_export_is_merged_with_the_same_logits(tied, give
     wrapped, keywords = (
         (get_peft_model(model, lora), {}) if given == "wrapped model" else (model, {"peft_config": lora})
     )
-    callbacks = [VocabXCallback(vocab_size=1024)]
+    callbacks = [VocabXCallback(vocab_size=1024, own_answers=False)]
     trainer = sft(wrapped, tokenizer, toys.tickets(60), config(tmp_path), callbacks=callbacks, **keywords)
     ids = torch.tensor([tokenizer.encode('{"queue": "BillingDispute"')])
     before = [table.weight[ids[0, 0]].clone() for table in (model.get_input_embeddings(), model.lm_head)]
@@ -53,7 +53,7 @@ def test_new_rows_train_and_the_export_is_merged_with_the_same_logits(tied, give
 
 def lora_trainer(model, folder, tokenizer=None, settings=None, **lora):
     lora = LoraConfig(**{"r": 4, "target_modules": "all-linear", "task_type": "CAUSAL_LM"} | lora)
-    args, callbacks = config(folder, **settings or {}), [VocabXCallback(vocab_size=1024)]
+    args, callbacks = config(folder, **settings or {}), [VocabXCallback(vocab_size=1024, own_answers=False)]
     return sft(model, tokenizer, toys.tickets(60), args, peft_config=lora, callbacks=callbacks)
 
 

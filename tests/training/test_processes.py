@@ -47,7 +47,7 @@ def test_resuming_after_a_kill_gives_the_same_losses_and_the_same_best_model(kin
     resumed = checkpointed_run.run(tmp_path / kind, kind, "resume", vocab_size=640, max_macros=3)
     assert resumed == checkpointed_run.run(tmp_path / "b", kind, "whole")
     best, last = resumed["losses"][2], resumed["losses"][-1]
-    assert abs(resumed["final"] - best) < abs(resumed["final"] - last) / 3  # Calibration moves it a little.
+    assert resumed["final"] == pytest.approx(best, abs=1e-4) != last
     assert_valid(tmp_path / kind)
 
 
@@ -58,11 +58,11 @@ def test_a_controls_checkpoint_is_refused(tmp_path):
 
 
 def test_one_rank_builds_the_vocabulary_and_all_end_with_equal_weights(tmp_path):
-    launch(checkpointed_run.__file__, tmp_path, "whole", "full", "lora")
-    for folder in (tmp_path / "full", tmp_path / "lora"):
+    launch(checkpointed_run.__file__, tmp_path, "whole", "full", "full-stages", "lora-stages")
+    for folder, n_builds in ((tmp_path / "full", 1), (tmp_path / "full-stages", 2), (tmp_path / "lora-stages", 2)):
         (first, n_first), (second, n_second) = (json.loads((folder / f"rank{i}.json").read_text()) for i in (0, 1))
         assert first["weights"] == second["weights"]
-        assert (n_first, n_second) == (1, 0)
+        assert (n_first, n_second) == (n_builds, 0)
         assert_valid(folder)
 
 

@@ -31,7 +31,7 @@ def launch(*arguments):
 @pytest.mark.parametrize(
     "kind", ["fsdp2", *(pytest.param(kind, marks=pytest.mark.deepspeed) for kind in ("zero2", "zero3"))]
 )
-def test_a_sharded_run_matches_an_unsharded_one_and_exports_whole_weights(kind, tmp_path, own_splits):
+def test_a_sharded_run_matches_an_unsharded_one_and_exports_whole_weights(kind, tmp_path):
     for name in ("tied", "untied"):
         toys.model(tokenizer := toys.tokenizer(), tie_word_embeddings=name == "tied").save_pretrained(tmp_path / name)
         tokenizer.save_pretrained(tmp_path / name)

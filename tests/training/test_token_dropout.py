@@ -107,42 +107,28 @@ def test_the_text_stays_and_each_label_is_how_the_text_goes_on(style, seed, stri
     assert set(labels) <= set(new.labels)
 
 
-@pytest.mark.parametrize("style", toys.STYLES)
-def test_the_model_learns_to_go_on_from_a_token_that_stopped_short_of_a_macro(style, monkeypatch):
-    monkeypatch.setattr("vocabx_hf.training.token_dropout.sequences.CUT_EXAMPLES", 0)
-    monkeypatch.setattr("vocabx_hf.training.token_dropout.sequences.is_record", lambda _: False)
-    _, pieces = adapted(style)
-    macro = min(pieces.of_macros, key=lambda i: (len(pieces.of_macros[i]), i))
-    ids = [macro] * 400
-    new = Resplitter(pieces).resplit(unchanged(ids, ids), 100, False, random.Random(0))
-    assert new.ids[:100] == ids[:100]
-    assert b"".join(map(pieces.bytes_of, new.ids)) == pieces.bytes_of(macro) * 400
-    assert 120 < new.ids[100:].count(macro) < 180
-    for at, label in enumerate(new.labels):
-        assert label == (new.ids[at] if at and new.sources[at] == new.sources[at - 1] else macro)
+@given(seed=strategies.integers(0, 10_000))
+def test_no_way_out_of_a_loop_breaks_json(seed):
+    rng, (tokenizer, pieces) = random.Random(seed), adapted("qwen")
+    items = [{"name": name, "price": rng.randrange(60)} for name in rng.sample(["tea", "file", "list", "a b"], 3)]
+    answer = json.dumps({"items": items, "note": "It is on the list of all that is broken. " * rng.randrange(3)})
+    ids, labels = encoded(tokenizer, toys.chat("Go.", answer))
+    start, end = answer_start(labels), ids.index(tokenizer.eos_token_id, answer_start(labels))
+    new = with_loop(unchanged(ids, labels), start, pieces, rng)
+    assume(new.ids != ids)
+    json.loads(tokenizer.decode(new.ids[start : end + len(new.ids) - len(ids)]))
+    for at in (at for at, label in enumerate(new.labels) if label == ids[end - 1]):
+        json.loads(tokenizer.decode([*new.ids[start:at], ids[end - 1]]))
 
 
-@pytest.mark.parametrize(("note", "is_prose"), [("file", False), ("the file is a list of values, and " * 3, True)])
-def test_only_an_answer_with_prose_has_its_macros_shortened(note, is_prose, monkeypatch):
-    monkeypatch.setattr("vocabx_hf.training.token_dropout.sequences.CUT_EXAMPLES", 0)
-    monkeypatch.setattr("vocabx_hf.training.token_dropout.sequences._MAX_REST_TOKENS", 100)  # These macros are long.
-    tokenizer, pieces = adapted("qwen")
-    answer = json.dumps({"queue": "BillingDispute", "priority": 40, "customer": "Al", "note": note})
-    ids, labels = encoded(tokenizer, toys.chat("Good morning", answer))
-    resplitter, example = Resplitter(pieces), unchanged(ids, labels)
-    splits = [resplitter.resplit(example, answer_start(labels), False, random.Random(seed)) for seed in range(20)]
-    assert any(split.ids != ids for split in splits) == is_prose
-
-
-def test_a_long_fixed_text_is_not_spelt_out(monkeypatch):
-    monkeypatch.setattr("vocabx_hf.training.token_dropout.sequences.CUT_EXAMPLES", 0)
-    monkeypatch.setattr("vocabx_hf.training.token_dropout.sequences.is_record", lambda _: False)
-    _, pieces = adapted("qwen")
-    resplitter = Resplitter(pieces)
-    assert max(map(len, pieces.of_macros.values())) > 8
-    for macro in pieces.of_macros:
-        new = resplitter.resplit(unchanged([macro] * 20, [macro] * 20), 0, False, random.Random(0))
-        assert max(map(new.sources.count, range(20))) <= 4
+def test_only_prompts_that_fit_without_their_macros_count_as_shown_so(tmp_path):
+    tokenizer = VocabXTokenizerTrainer(toys.tokenizer(), learn_prompts=True).train_from_iterator(toys.tickets())
+    ids, labels = encoded(tokenizer, toys.tickets(1)[0])
+    batch = {"input_ids": torch.tensor([ids]), "labels": torch.tensor([labels])}
+    for max_length, disabled, is_taught in ((len(ids), (), False), (999, (), True), (999, ["token_dropout"], False)):
+        resplitter = BatchResplitter(tokenizer, config(tmp_path, max_length=max_length), None, disabled)
+        assert max(resplitter(batch, step)["input_ids"].shape[1] for step in range(40)) <= max_length
+        assert resplitter.has_taught_stripping == is_taught
 
 
 @pytest.mark.parametrize("style", toys.STYLES)
@@ -189,7 +175,7 @@ def test_a_batch_keeps_its_examples_and_follows_the_seed(padding_free, tmp_path)
     batch = DataCollatorForLanguageModeling(tokenizer.pad_token_id, padding_free=padding_free)(examples)
 
     def resplit(seed, step):
-        return BatchResplitter(tokenizer, config(tmp_path, seed=seed, pad_to_multiple_of=8), None, loops=False)(
+        return BatchResplitter(tokenizer, config(tmp_path, seed=seed, pad_to_multiple_of=8), None, ["loops"])(
             batch, step
         )
 

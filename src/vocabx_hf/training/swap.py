@@ -187,6 +187,9 @@ def install_vocabulary(
     holders = [collator] if processor is tokenizer else [collator, processor]
     edits = [edit for holder in holders for edit in translator.edits(holder)]
     resize_and_remap_embeddings(model, base, new)
+    # With cpu_ram_efficient_loading, only the first process has real weights to take digests of.
+    config = unwrapped(model).config
+    setattr(config, MANIFEST_KEY, run_on_main(lambda: swap_metadata(config)))
     apply_edits(edits)
     replace_in_place(tokenizer, new)
     collators_own = getattr(collator, "tokenizer", None)
@@ -278,9 +281,6 @@ def _swap(
     embeddings = [matrix.data.cpu() for matrix in embedding_parameters(model)]
     before = BeforeSwap(copy.copy(tokenizer), embeddings, inputs, markers)
     install_vocabulary(model, inputs.processing_class, tokenizer, new.tokenizer, collator)
-    # With cpu_ram_efficient_loading, only the first process has real weights to take digests of.
-    ours = unwrapped(model).config
-    setattr(ours, MANIFEST_KEY, run_on_main(lambda: swap_metadata(ours)))
     update_markers(markers, tokenizer)
 
     if plan:
