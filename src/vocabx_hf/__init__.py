@@ -8,7 +8,7 @@ from vocabx_hf.options import VocabXConfig
 from vocabx_hf.prices import Prices
 
 if TYPE_CHECKING:
-    from vocabx_hf.measure.evaluation import evaluate
+    from vocabx_hf.measure.evaluation import evaluate, rejudge
     from vocabx_hf.model.remap import resize_and_remap_embeddings
     from vocabx_hf.training.callback import VocabXCallback
     from vocabx_hf.training.sft_trainer import VocabXSFTTrainer, make_sft_trainer
@@ -24,6 +24,7 @@ __all__ = [
     "VocabXTokenizerTrainer",
     "evaluate",
     "make_sft_trainer",
+    "rejudge",
     "resize_and_remap_embeddings",
 ]
 
@@ -34,6 +35,7 @@ _HOMES = {
     "VocabXTokenizerTrainer": "vocabulary.trainer",
     "evaluate": "measure.evaluation",
     "make_sft_trainer": "training.sft_trainer",
+    "rejudge": "measure.evaluation",
     "resize_and_remap_embeddings": "model.remap",
 }
 

@@ -12,7 +12,9 @@ import yaml
 from safetensors.torch import load_file
 from toys import contents
 from transformers import AutoTokenizer
+from typer.main import get_command
 
+from vocabx_hf.cli import app
 from vocabx_hf.publish import rendering
 from vocabx_hf.publish.verify import assert_valid
 from vocabx_hf.training.recipes import adapt
@@ -72,6 +74,22 @@ def test_the_demo_runs_on_its_own_data(vocabx, base_folder, tmp_path):
     code, out, _ = vocabx("demo", "--model", base_folder, "--rows", 40, "-o", tmp_path / "out")
     assert code == 0
     assert all(words in out for words in ("A held-out request:\ndef ", "As the model wrote it", "exact match"))
+    report = json.loads((tmp_path / "out" / "vocabx_report.json").read_text())
+    assert (report["evaluation"]["margin"], report["serving"][0]["finished"]) == (10, True)
+
+
+def test_every_command_that_reads_data_takes_the_same_flags_for_it():
+    by_command = [{each.name for each in command.params} for command in get_command(app).commands.values()]
+    readers = [names for names in by_command if "data" in names]
+    assert len(readers) >= 7
+    assert set.intersection(*readers) >= {"messages_column", "prompt_column", "chat", "split", "skip_bad_rows"}
+
+
+def test_chats_are_read_from_a_column_of_any_name(vocabx, base_folder, tmp_path):
+    data = toys.write_examples(tmp_path / "d.jsonl", [{"dialogue": row["messages"]} for row in toys.tickets(20)])
+    job = ("analyze", "--model", base_folder, "--data", data)
+    assert "assistant" in json.loads(vocabx(*job, "--messages-column", "dialogue", "--json")[1])["tokens"]["fields"]
+    assert "name it with --messages-column" in vocabx(*job, "--text-column", "dialogue")[2]
 
 
 @pytest.mark.parametrize(

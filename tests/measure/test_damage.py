@@ -3,10 +3,11 @@
 import json
 import random
 from dataclasses import replace
+from functools import cache
 
 import pytest
 
-from vocabx_hf.measure.metrics import fitting_metrics
+from vocabx_hf.measure.metrics import fitting_metrics, variety_scores
 from vocabx_hf.measure.own_metric import load_metric
 from vocabx_hf.measure.scoring import Answer, score
 from vocabx_hf.measure.verdict import judge
@@ -22,18 +23,23 @@ def sound(generator, kind):
     """(prompt, reference, a function that writes a sound answer, which is now and then wrong or worded otherwise)"""
     start, end = generator.sample(CITIES, 2)
     label = generator.choices(["billing", "travel", "fraud"], [5, 4, 1])[0]
+    base_fare = generator.randrange(100, 400)
 
     def write(slips):
         chosen = "other" if generator.random() < slips else label
-        prose = f"{generator.choice(OPENINGS)} from {start} to {end}. Have a good day, and write if plans change."
+        fare = f"You can pay the fare of ${base_fare + 20 + (generator.random() < slips)} on the train."
+        prose = f"{generator.choice(OPENINGS)} from {start} to {end}. {fare} Have a good day, and write if need be."
+        call = json.dumps({"name": chosen, "arguments": {"from": start, "to": end}})
         return {
             "label": chosen,
             "prose": prose,
-            "call": json.dumps({"name": chosen, "arguments": {"from": start, "to": end}}),
+            "call": call,
+            "tagged call": f"<tool_call>\n{call}\n</tool_call>",
+            "words and a call": f"I will look that up.\n<tool_call>\n{call}\n</tool_call>",
             "grade": json.dumps({"queue": chosen, "comment": prose}),
         }[kind]
 
-    return f"From {start} to {end}, ticket {generator.getrandbits(30)}", write(0), write
+    return f"From {start} to {end} at {base_fare}, ticket {generator.getrandbits(30)}", write(0), write
 
 
 def swapped(answer):
@@ -57,43 +63,67 @@ DAMAGES = {
     "swapped values in prose": ({"prose": 1}, "", swapped),
     "swapped arguments": ({"call": 1}, "", swapped),
     "no stop": ({"prose": 1}, "", lambda answer: replace(answer, stopped=False)),
+    "a wrong amount": ({"prose": 1}, "", saying(lambda text: text.replace("$", "$1"))),
+    "a wrong amount in a comment": ({"grade": 1}, "", saying(lambda text: text.replace("$", "$1"))),
+    "a negation": ({"prose": 1}, "", saying(lambda text: text.replace(" can ", " can't "))),
+    "a lost space in a comment": ({"grade": 1}, "", saying(lambda text: text.replace("good day", "goodday"))),
+    "a special token": ({"prose": 1}, "", saying(lambda text: f"</s>{text}")),
+    "nonsense before a call": (
+        {"words and a call": 1},
+        "",
+        saying(lambda text: text.replace("will look", "zzzz qqqqq")),
+    ),
+    "no call tags": ({"tagged call": 1}, "", saying(lambda text: text.split("\n")[1])),
+    "a phrase twice": ({"prose": 1}, "", saying(lambda text: f"{text} Have a good day.")),
+    "an invented name": ({"prose": 1}, "", saying(lambda text: text.replace("the train", "the Azure train"))),
 }
 
 
-def scored(name):
-    """For each metric: (control's, an equal model's, the damaged one's) score on a pool of answers to draw from."""
-    shares, marker, damage = DAMAGES[name]
-    generator = random.Random(0)
-    asked = [sound(generator, kind) for kind in generator.choices(list(shares), shares.values(), k=2 * N_ANSWERS)]
+@cache
+def pool(shares):
+    """(prompts, the control's answers, the metrics, and by metric the control's and an equal model's scores)"""
+    generator, (kinds, weights) = random.Random(0), zip(*shares, strict=True)
+    asked = [sound(generator, kind) for kind in generator.choices(kinds, weights, k=2 * N_ANSWERS)]
     control, equal = ([Answer(reference, write(0.03), [], True) for _, reference, write in asked] for _ in range(2))
-    is_hit = [marker in reference if marker else generator.random() < 0.1 for _, reference, _ in asked]
-    # The damaged model is the control elsewhere, which gives the narrowest interval and so the best chance to pass.
-    damaged = [damage(answer) if hit else answer for answer, hit in zip(control, is_hit, strict=True)]
     prompts = [prompt for prompt, _, _ in asked]
-    return {
-        metric.name: [
-            [metric(prompt, answer) for answer in each]
-            for prompt, *each in zip(prompts, control, equal, damaged, strict=True)
-        ]
-        for metric in fitting_metrics(prompts, control, ())
-    }
+    metrics = fitting_metrics(prompts, control, ())
+    triples = list(zip(prompts, control, equal, strict=True))
+    scores = {metric.name: [(metric(prompt, a), metric(prompt, b)) for prompt, a, b in triples] for metric in metrics}
+    return prompts, control, metrics, scores | {"variety": variety_scores(control, equal)}
+
+
+def verdicts(scores, may_swap):
+    generator = random.Random(1)
+    for _ in range(N_TRIALS):
+        chosen = generator.sample(range(2 * N_ANSWERS), N_ANSWERS)
+        steps = [generator.choice((1, -1)) if may_swap else 1 for _ in chosen]  # Which of two equals is the control.
+        drawn = {
+            name: [pairs[i][::step] for i, step in zip(chosen, steps, strict=True) if None not in pairs[i]]
+            for name, pairs in scores.items()
+        }
+        yield judge(drawn, 1, n_examples=N_ANSWERS)[0]
 
 
 @pytest.mark.parametrize("name", DAMAGES)
-def test_damage_to_a_tenth_of_the_answers_seldom_passes_and_an_equal_model_is_seldom_worse(name):
-    scores, generator, n_passed, n_failed = scored(name), random.Random(1), 0, 0
-    for _ in range(N_TRIALS):
-        chosen = generator.sample(range(2 * N_ANSWERS), N_ANSWERS)
-        flips = [generator.random() < 0.5 for _ in chosen]  # Which of two equal models is the control.
-        drawn = {
-            metric: [(rows[i], flip) for i, flip in zip(chosen, flips, strict=True) if None not in rows[i]]
-            for metric, rows in scores.items()
-        }
-        equal = {metric: [(row[flip], row[not flip]) for row, flip in rows] for metric, rows in drawn.items()}
-        damaged = {metric: [(row[0], row[2]) for row, _ in rows] for metric, rows in drawn.items()}
-        n_failed += judge(equal, 1, n_examples=N_ANSWERS)[0] == "worse"
-        n_passed += judge(damaged, 1, n_examples=N_ANSWERS)[0] in ("same", "better")
-    assert max(n_passed, n_failed) <= 0.05 * N_TRIALS
+def test_damage_to_a_tenth_of_the_answers_seldom_passes(name):
+    shares, marker, damage = DAMAGES[name]
+    prompts, control, metrics, sound_scores = pool(tuple(shares.items()))
+    generator = random.Random(0)
+    is_hit = [marker in answer.reference if marker else generator.random() < 0.1 for answer in control]
+    # The damaged model is the control elsewhere, which gives the narrowest interval and so the best chance to pass.
+    scores = {
+        metric.name: [
+            (before, metric(prompts[i], damage(control[i])) if is_hit[i] else before)
+            for i, (before, _) in enumerate(sound_scores[metric.name])
+        ]
+        for metric in metrics
+    }
+    assert sum(verdict in ("same", "better") for verdict in verdicts(scores, may_swap=False)) <= 0.05 * N_TRIALS
+
+
+@pytest.mark.parametrize("shares", sorted({tuple(shares.items()) for shares, _, _ in DAMAGES.values()}), ids=str)
+def test_an_equal_model_is_seldom_worse(shares):
+    assert list(verdicts(pool(shares)[-1], may_swap=True)).count("worse") <= 0.05 * N_TRIALS
 
 
 @pytest.mark.parametrize("outlier", [1.0000001, 50])

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from itertools import product
 
 import numpy as np
 import pytest
@@ -191,3 +192,41 @@ def test_adapt_trains_a_control_on_the_same_examples_and_ends_in_a_verdict(vocab
     assert (ours.data["rows"], control.data["rows"], control.options["method"]) == (108, 108, "none")
     assert ours.evaluation["data"] == "12 held-out examples"
     assert vocabx("verify", tmp_path / "out")[0] == 0
+
+
+def flips(both, control_only, adapted_only, neither=0):
+    return [(1, 1)] * both + [(1, 0)] * control_only + [(0, 1)] * adapted_only + [(0, 0)] * neither
+
+
+@pytest.mark.parametrize("n_metrics", [1, 5])
+def test_each_verdict_follows_from_the_interval_that_is_printed(n_metrics):
+    for n_lost, n_won in product(range(0, 30, 2), range(0, 30, 3)):
+        found = judge({str(i): flips(300, n_lost, n_won) for i in range(n_metrics)}, 1)[2][0]
+        low, high = found["interval"]
+        is_worse = high < 0 and found["difference"] < -1
+        assert found["verdict"] == ("better" if low > 0 else "same" if low > -1 else "worse" if is_worse else "unclear")
+        assert (found["losses"], found["wins"]) == (n_lost, n_won)
+
+
+def test_a_tie_or_a_noisy_check_holds_up_no_clear_result_and_passes_no_model():
+    tie, win = flips(100, 0, 0), flips(68, 0, 21, 11)
+    assert judge({"values": win, "valid_json": tie, "no_repeats": flips(80, 10, 10)}, 1)[0] == "better"
+    assert judge({"values": tie, "valid_json": tie, "no_repeats": win}, 1)[0] == "unclear"
+    assert judge({"values": win, "no_repeats": flips(80, 12, 8)}, 1)[0] == "unclear"
+    assert judge({"values": win, "no_repeats": flips(80, 20, 0)}, 1)[0] == "worse"
+
+
+@pytest.mark.parametrize(
+    ("name", "control", "adapted", "verdict"),
+    [
+        ("length", 1, 1.05, "same"),
+        ("length", 1, 1.2, "worse"),
+        ("length", 1, 0.8, "worse"),
+        ("length", 0.7, 0.9, "unclear"),
+        ("length", 1.5, 1.1, "same"),
+        ("variety", 0.5, 0.4, "same"),
+        ("variety", 0.5, 0.3, "worse"),
+    ],
+)
+def test_length_and_variety_stay_near_the_controls_or_move_to_the_references(name, control, adapted, verdict):
+    assert judge({"chrf": flips(500, 0, 0), name: [(control, adapted)] * 500}, 1)[0] == verdict

@@ -6,7 +6,7 @@ import shutil
 import pytest
 import toys
 
-from vocabx_hf import VocabXError, evaluate
+from vocabx_hf import VocabXError, evaluate, rejudge
 from vocabx_hf.corpus.rendering.render import Renderer
 from vocabx_hf.corpus.seen import SeenPrompts
 from vocabx_hf.measure import evaluation
@@ -81,8 +81,8 @@ def judged(adapted_folder, base_folder, tmp_path, monkeypatch):
 def test_earlier_turns_are_judged_and_weak_evidence_lifts_no_worse(judged):
     rows = [chat(f"{i} weather", json.dumps({"name": "get_weather"}), "result: ok", "Done.") for i in range(400)]
     assert judged(rows, lambda text: text.replace("get_weather", "delete_account")) == ("worse", "worse")
-    assert judged(rows[:3]) == ("unclear", "worse")
-    assert judged(rows[:300]) == ("same", "worse")
+    assert judged(rows[:3], replace=True) == ("unclear", "worse")
+    assert judged(rows[:300], replace=True) == ("same", "worse")
     assert judged(rows, margin=50) == ("same", "worse")
     assert judged(rows) == ("same", "same")
 
@@ -96,3 +96,57 @@ def test_the_training_file_is_refused_and_the_answers_replace_no_data(judged, tm
     SeenPrompts.of(toys.parsed(rows), RENDERER).save(tmp_path / "adapted")
     with pytest.raises(VocabXError, match="training example too"):
         judged(data)
+
+
+def test_a_second_test_set_or_an_adapted_baseline_changes_neither_the_folder_nor_its_answers(
+    judged, adapted_folder, tmp_path, vocabx
+):
+    rows, folder = toys.tickets(340, seed=1), tmp_path / "adapted"
+    assert judged(rows[:300]) == ("same", "same")
+    answers = tmp_path / "adapted-vocabx" / "vocabx_answers.jsonl"
+    before = toys.contents(folder), answers.read_bytes()
+    assert judged(rows[300:], str.upper) == ("worse", "same")
+    data = toys.write_examples(tmp_path / "test.jsonl", rows[:300])
+    _, output, _ = vocabx("evaluate", "--control", adapted_folder, "--adapted", folder, "--data", data, "--replace")
+    assert ("another adapted model" in output, "control" in output.lower()) == (True, False)
+    assert (toys.contents(folder), answers.read_bytes()) == before
+    assert judged(rows[300:], str.upper, replace=True) == ("worse", "worse")
+
+
+def test_saved_answers_are_judged_again_without_a_model_at_the_margin_that_was_advised(
+    judged, tmp_path, vocabx, monkeypatch
+):
+    folder = tmp_path / "adapted"
+    assert "holds no answers" in vocabx("evaluate", "--adapted", folder, "--rejudge")[2]
+    assert judged(toys.tickets(60, seed=1)) == ("unclear", "unclear")
+    monkeypatch.delattr(evaluation, "answers_of")
+    first = stored_report(str(folder)).evaluation
+    assert rejudge(folder) == first
+    _, *advised = first["next_step"].split("`")[1].replace("DIR", str(folder)).split()
+    assert (vocabx(*advised)[0], stored_report(str(folder)).evaluation["verdict"]) == (0, "same")
+    assert [each["metric"] for each in rejudge(folder, metric="operator:eq")["metrics"]] == ["eq"]
+
+    answers = tmp_path / "adapted-vocabx" / "vocabx_answers.jsonl"
+    answers.write_text(answers.read_text().replace('"weights": "', '"weights": "0'))
+    with pytest.raises(VocabXError, match="other weights"):
+        rejudge(folder)
+
+
+def test_a_verdict_names_the_key_and_the_label_that_were_lost_and_publishes_no_other_value(judged, tmp_path):
+    rows = toys.tickets(200, seed=1)
+    first, second, third = sorted({json.loads(row["messages"][-1]["content"])["queue"] for row in rows})[:3]
+    judged(rows, lambda text: text.replace(f'"{first}"', f'"{second}"').replace(f'"{third}"', '"Jane Doe"'))
+    result = stored_report(str(tmp_path / "adapted")).evaluation
+    assert [each["key"] for each in result["by_key"] if each["adapted"] < each["control"]] == ["queue"]
+    assert {(each["label"], each["adapted"]) for each in result["by_label"][:2]} == {(first, 0), (third, 0)}
+    confused = {(each["expected"], each["written"], each["control"]) for each in result["confusions"]}
+    assert confused == {(first, second, 0), (third, "(no known label)", 0)}
+    assert "first key" in result["next_step"]
+    assert "Confusions" in (tmp_path / "adapted" / "README.md").read_text()
+
+
+def test_one_stock_answer_to_every_prompt_fails_on_variety(judged, tmp_path):
+    rows = [chat(f"Tell me more, {i}", text) for i, text in enumerate(toys.prose()[:60])]
+    judged(rows, lambda _: toys.prose()[0])
+    found = {each["metric"]: each for each in stored_report(str(tmp_path / "adapted")).evaluation["metrics"]}
+    assert (found["variety"]["control"], found["variety"]["verdict"]) == (100, "worse")

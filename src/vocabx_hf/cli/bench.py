@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from vocabx_hf.cli.flags import AsJson, Encoding
+from vocabx_hf.cli.flags import AsJson, DataReader, takes_data_reader
 from vocabx_hf.cli.printing import print_table
 from vocabx_hf.errors import VocabXError
 from vocabx_hf.folders.guards import claimed
@@ -20,7 +20,9 @@ from vocabx_hf.report import Report, sections
 Address = Annotated[str | None, typer.Option(help="An OpenAI-compatible server. Its key is read from VOCABX_API_KEY.")]
 
 
+@takes_data_reader(split="test")
 def bench(
+    reader: DataReader,
     base: Annotated[
         str,
         typer.Option("--control", help="The control fine-tune: a folder, a Hub id, or its name on the server."),
@@ -48,12 +50,9 @@ def bench(
     served_name: Annotated[str | None, typer.Option(help="The adapted model's name on the server.")] = None,
     timeout: Annotated[float, typer.Option(min=0.01, help="Seconds to wait for a server's answer.")] = 300,
     label: Annotated[str, typer.Option(help="Keeps this run apart from others with its settings.")] = "",
-    split: Annotated[str, typer.Option(help="The split of a Hub or saved data set.")] = "test",
-    encoding: Encoding = None,
     as_json: AsJson = False,
 ) -> None:
     """Measure time, cost and quality beside a control, and fit the prices of tokens."""
-    from vocabx_hf.corpus.reading.sources import Source
     from vocabx_hf.measure.backends.server import ServerBackend
     from vocabx_hf.measure.backends.worker import Worker
     from vocabx_hf.measure.bench import Bench, make_cases
@@ -67,7 +66,7 @@ def bench(
     report = current_report(str(adapted))
     tariff = _tariff(price_per_hour, requests_per_day, training_hours, report)
     tokenizer = tokenizer_of(load_processor(str(adapted)))
-    cases = make_cases(Source(data, split=split, encoding=encoding), tokenizer, max_tokens)
+    cases = make_cases(reader.read(data), tokenizer, max_tokens)
     n_sent = sum(repeats * size * math.ceil(requests / size) for size in sizes)
     workload = Workload([case.request for case in cases[:n_sent]], max(sizes))
     special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]

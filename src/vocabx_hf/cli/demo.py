@@ -2,20 +2,25 @@ import sys
 import time
 from contextlib import redirect_stdout
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from vocabx_hf.cli.flags import AsJson, Output, Overwrite
-from vocabx_hf.cli.printing import print_result, print_tokens
+from vocabx_hf.cli.printing import print_headlines, print_result, print_tokens
 from vocabx_hf.errors import needs_train_extra
-from vocabx_hf.folders import control_folder
+from vocabx_hf.folders import REPORT_FILE, TOKENS_FILE, control_folder
 from vocabx_hf.folders.guards import check_not_base, check_writable, staged
 from vocabx_hf.options import FinetuneConfig, VocabXConfig
+from vocabx_hf.report import Report
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # The control's answers are longer, so it takes up to 1.7 times as long again.
 _SECONDS_THAT_LEAVE_TIME = 210
+# The demo's 120 held-out examples can rule out a loss of this many points. The usual margin of 1 takes thousands.
+_MARGIN = 10
+# One at a time, as a reader would try them. The control takes a few seconds for each.
+_N_TIMED = 6
 
 
 def demo(
@@ -49,7 +54,7 @@ def demo(
         from vocabx_hf.vocabulary.learner import BaseModel, Learner
         from vocabx_hf.vocabulary.trainer import learn_vocabulary
 
-        n_held_out = max(rows // 8, 2)
+        n_held_out = max(rows // 4, 2)
         found = list(map(parse_example, signature_examples()))
         held_out, training = found[:n_held_out], found[n_held_out:][:rows]
         print(f"Fine-tuning {model} on {len(training)} signatures from the standard library.")
@@ -63,9 +68,8 @@ def demo(
         report, answers = adapt_model(job, lambda: vocabulary, draft, held_out, cap)
         if control or (control is None and time.monotonic() - start < _SECONDS_THAT_LEAVE_TIME):
             judged = HeldOut(held_out, range(len(held_out)))
-            report.evaluation = judge_against_control(
-                job, learn, draft, answers, judged, cap, Judging(), output, overwrite
-            )
+            judge_against_control(job, learn, draft, answers, judged, cap, Judging(margin=_MARGIN), output, overwrite)
+            report = _with_timing(draft, control_folder(output), held_out)
     if not as_json and report.quality:
         answer, quality = answers[0], report.quality
         print(f"\nA held-out request:\n{held_out[0].texts()[-2]}\n")
@@ -78,7 +82,29 @@ def demo(
             f"{quality['exact_match']:.0%} exact match, {n_after:.1f} tokens an answer for the base's {n_before:.1f} "
             f"({1 - n_after / n_before:.0%} fewer)."
         )
+    if not as_json:
+        print_headlines(report)
     print_result(report, as_json)
     print(f"The model and its report are in {output}", file=sys.stderr)
     if report.is_worse:
         raise typer.Exit(1)
+
+
+def _with_timing(adapted: Path, control: Path, examples: list[Any]) -> Report:
+    """The adapted folder's report, with a short run of `vocabx bench` added."""
+    from vocabx_hf.measure.backends import Engine
+    from vocabx_hf.measure.backends.with_transformers import TransformersBackend
+    from vocabx_hf.measure.bench import Bench, make_cases
+    from vocabx_hf.publish.rendering import update_report
+    from vocabx_hf.tokenizer.loading import load_tokenizer
+
+    engine = Engine()
+    backends = {"control": TransformersBackend(str(control), engine)}
+    backends["adapted"] = TransformersBackend(str(adapted), engine)
+    cases = make_cases(examples, load_tokenizer(str(adapted)), None)
+    bench = Bench(backends, cases, batch_size=1, n_requests=min(_N_TIMED, len(cases)), n_repeats=1)
+    bench.run(fit_prices=False)
+    report = Report.load(adapted / REPORT_FILE, adapted / TOKENS_FILE)
+    report.add_serving(bench.summary(report, engine, None))
+    update_report(report, adapted)
+    return report

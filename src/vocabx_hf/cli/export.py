@@ -5,12 +5,15 @@ from typing import Annotated
 
 import typer
 
+from vocabx_hf.cli.flags import DataReader, takes_data_reader
 from vocabx_hf.errors import VocabXError, needs_train_extra
 from vocabx_hf.exporters import ExportRequest
 from vocabx_hf.registry import EXPORT_FORMATS
 
 
+@takes_data_reader(split="test")
 def export(
+    reader: DataReader,
     folder: Annotated[Path, typer.Argument(help="A folder that vocabx wrote.")],
     format: Annotated[str, typer.Option(help=f"One of: {', '.join(EXPORT_FORMATS)}.")],
     output: Annotated[Path, typer.Option("--output", "-o", help="The file or folder to write.")],
@@ -31,5 +34,5 @@ def export(
         raise VocabXError("--dtype, --data and --allow-mismatch are for --format gguf. Leave them out.")
     with needs_train_extra(f"`vocabx export --format {format}`"):
         exporter = import_module(f"vocabx_hf.exporters.{EXPORT_FORMATS[format]}")
-        exporter.export(ExportRequest(folder, output, base, overwrite, dtype, data, allow_mismatch))
+        exporter.export(ExportRequest(folder, output, base, overwrite, dtype, data, allow_mismatch, reader.settings))
     print(f"Wrote {output}", file=sys.stderr)

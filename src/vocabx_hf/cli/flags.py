@@ -14,11 +14,10 @@ import typer
 from vocabx_hf.errors import VocabXError
 from vocabx_hf.options import VocabXConfig
 from vocabx_hf.prices import Prices
+from vocabx_hf.progress import warn
 
 Output = Annotated[Path, typer.Option("--output", "-o", help="The folder to write.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace a trained model, or write among other files.")]
-_ENCODING_HELP = "The encoding of text files, such as cp1251. Default: Unicode."
-Encoding = Annotated[str | None, typer.Option(help=_ENCODING_HELP)]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else, on standard output.")]
 Epochs = Annotated[float, typer.Option(min=0, help="Passes over the data.")]
 LearningRate = Annotated[float | None, typer.Option(help="Default: by the model's size.")]
@@ -40,7 +39,21 @@ _OPTION_TYPES: dict[str, Any] = {
     "learn_prompts": bool,
 }
 _REQUIRED = inspect.Parameter.empty
-_FLAGS: list[tuple[str, Any, Any, str]] = [
+_Flag = tuple[str, Any, Any, str]
+"""(name, type, default, help)"""
+_DATA_FLAGS: list[_Flag] = [
+    ("text_column", str | None, None, "The column that holds plain text."),
+    ("messages_column", str | None, None, "The column that holds whole chats."),
+    ("prompt_column", str | None, None, "The column that holds prompts."),
+    ("completion_column", str | None, None, "The column that holds answers."),
+    ("chat", bool, False, "Put each prompt and its answer through the model's chat template."),
+    ("whole_files", bool, False, "Read each .txt file as one example, and not one a line."),
+    ("encoding", str | None, None, "The encoding of text files, such as cp1251. Default: Unicode."),
+    ("data_config", str | None, None, "The config of a Hub data set."),
+    ("skip_bad_rows", bool, False, "Count examples that cannot be read, and go on without them."),
+]
+_SPLIT_HELP = "The split of a Hub or saved data set."
+_BUILD_FLAGS: list[_Flag] = [
     ("model", str, _REQUIRED, "A Hub id or a folder."),
     ("data", str, _REQUIRED, "A file, a folder, a glob, or a Hub data set."),
     ("eval_data", str | None, None, "Examples to report on. Default: 2% of the data."),
@@ -50,17 +63,39 @@ _FLAGS: list[tuple[str, Any, Any, str]] = [
     ),
     ("chat_template", Path | None, None, "A Jinja file to use in place of the tokenizer's template."),
     ("example", str | None, None, "A text for the report to show, split both ways."),
-    ("text_column", str | None, None, "The column that holds plain text."),
-    ("prompt_column", str | None, None, "The column that holds prompts."),
-    ("completion_column", str | None, None, "The column that holds answers."),
-    ("chat", bool, False, "Put each prompt and its answer through the model's chat template."),
-    ("whole_files", bool, False, "Read each .txt file as one example, and not one a line."),
-    ("encoding", str | None, None, _ENCODING_HELP),
-    ("data_config", str | None, None, "The config of a Hub data set."),
-    ("split", str, "train", "The split of a Hub or saved data set to learn from."),
+    *_DATA_FLAGS,
+    ("split", str, "train", _SPLIT_HELP),
     ("eval_split", str, "test", "The split of such a data set given as --eval-data."),
-    ("skip_bad_rows", bool, False, "Count examples that cannot be read, and go on without them."),
 ]
+
+
+class DataReader:
+    """Reads data as the flags say."""
+
+    def __init__(self, flags: dict[str, Any]) -> None:
+        roles = ("text", "messages", "prompt", "completion")
+        columns = {role: column for role in roles if (column := flags[f"{role}_column"])}
+        if set(columns) not in (set(), {"text"}, {"messages"}, {"prompt"}, {"prompt", "completion"}):
+            raise VocabXError(
+                "Give --text-column alone, --messages-column alone, or --prompt-column and --completion-column."
+            )
+        if flags["chat"] and "text" in columns:
+            raise VocabXError("--chat needs a prompt and an answer. Give --prompt-column and --completion-column.")
+        self.settings = {name: flags[name] for name in ("split", "skip_bad_rows", "encoding", "chat", "whole_files")}
+        self.settings |= {"columns": columns, "config": flags["data_config"], "said": set()}
+
+    def source(self, name: str, **settings: Any) -> Any:
+        """A `Source`, which reads when it is iterated."""
+        from vocabx_hf.corpus.reading.sources import Source
+
+        return Source(name, **(self.settings | settings))
+
+    def read(self, name: str) -> list[Any]:
+        source = self.source(name)
+        examples = list(source)
+        if source.n_skipped:
+            warn(f"examples that could not be read, and were skipped: {source.n_skipped:,}.")
+        return examples
 
 
 @dataclass
@@ -122,12 +157,23 @@ class BuildRequest:
         return f"Examples that could not be read, and were skipped: {self.n_skipped:,}."
 
 
-def takes_build_request(command: Callable[..., None]) -> Callable[..., None]:
-    """Give a command the shared flags in place of its first parameter, a `BuildRequest`."""
+Command = Callable[..., None]
 
+
+def takes_build_request(command: Command) -> Command:
+    """Give a command the shared flags in place of its first parameter, a `BuildRequest`."""
+    return _with_flags(command, _BUILD_FLAGS, _request)
+
+
+def takes_data_reader(split: str) -> Callable[[Command], Command]:
+    """Give a command the flags for reading data in place of its first parameter, a `DataReader`."""
+    return functools.partial(_with_flags, flags=[*_DATA_FLAGS, ("split", str, split, _SPLIT_HELP)], gather=DataReader)
+
+
+def _with_flags(command: Command, flags: list[_Flag], gather: Callable[[dict[str, Any]], Any]) -> Command:
     @functools.wraps(command)
     def with_flags(**given: Any) -> None:
-        command(_request({name: given.pop(name) for name, *_ in _FLAGS}), **given)
+        command(gather({name: given.pop(name) for name, *_ in flags}), **given)
 
     shared = [
         inspect.Parameter(
@@ -136,18 +182,17 @@ def takes_build_request(command: Callable[..., None]) -> Callable[..., None]:
             default=default,
             annotation=Annotated[kind, typer.Option(f"--{name.replace('_', '-')}", help=help)],
         )
-        for name, kind, default, help in _FLAGS
+        for name, kind, default, help in flags
     ]
     own = [p.replace(kind=p.KEYWORD_ONLY) for p in list(inspect.signature(command).parameters.values())[1:]]
-    parameters = shared[:2] + own + shared[2:]
+    n_required = sum(parameter.default is _REQUIRED for parameter in shared)
+    parameters = shared[:n_required] + own + shared[n_required:]
     with_flags.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     with_flags.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return with_flags
 
 
 def _request(flags: dict[str, Any]) -> BuildRequest:
-    from vocabx_hf.corpus.reading.sources import Source
-
     options = {option.name: flags[option.name] for option in fields(VocabXConfig) if flags[option.name] is not None}
     if (size := options.get("vocab_size", "").replace("_", "").replace(",", "")).isdecimal():
         options["vocab_size"] = int(size)
@@ -157,25 +202,13 @@ def _request(flags: dict[str, Any]) -> BuildRequest:
         options["protect"] = _pairs("--protect", options["protect"])
     config = VocabXConfig(**options)
 
-    columns = columns_of(flags)
-    if flags["chat"] and "text" in columns:
-        raise VocabXError("--chat needs a prompt and an answer. Give --prompt-column and --completion-column.")
+    reader = DataReader(flags)
     template = flags["chat_template"] and _template(flags["chat_template"])
     request = BuildRequest(flags["model"], None, None, config, frozenset(options), template, flags["example"])
-    reading = {name: flags[name] for name in ("skip_bad_rows", "encoding", "chat", "whole_files")}
-    reading |= {"renderer": request.renderer, "said": set()}
-    request.data, request.eval_data = (
-        None if name is None else Source(name, columns, flags["data_config"], split, **reading)
-        for name, split in ((flags["data"], flags["split"]), (flags["eval_data"], flags["eval_split"]))
-    )
+    request.data = reader.source(flags["data"], renderer=request.renderer)
+    if flags["eval_data"] is not None:
+        request.eval_data = reader.source(flags["eval_data"], renderer=request.renderer, split=flags["eval_split"])
     return request
-
-
-def columns_of(flags: dict[str, Any]) -> dict[str, str]:
-    columns = {name: column for name in ("text", "prompt", "completion") if (column := flags.get(f"{name}_column"))}
-    if set(columns) not in (set(), {"text"}, {"prompt"}, {"prompt", "completion"}):
-        raise VocabXError("Give --text-column alone, or --prompt-column and --completion-column together.")
-    return columns
 
 
 def _template(path: Path) -> str:

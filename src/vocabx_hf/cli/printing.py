@@ -4,7 +4,8 @@ import json
 import sys
 from collections.abc import Iterable
 
-from vocabx_hf.publish.evaluation_tables import evaluation_table, verdict_sentence
+from vocabx_hf.publish.evaluation_tables import evaluation_tables, verdict_sentence
+from vocabx_hf.publish.outline import headlines, tables
 from vocabx_hf.publish.table import Table
 from vocabx_hf.report import Report, printable, sections
 
@@ -19,14 +20,19 @@ def print_result(report: Report, as_json: bool) -> None:
         print_verdict(report.evaluation)
 
 
+def print_headlines(report: Report) -> None:
+    for figure, label, basis in headlines(report):
+        print(f"{figure} {label} ({basis})")
+
+
 def print_verdict(result: sections.Evaluation) -> None:
-    print_table(evaluation_table(result))
+    for table in evaluation_tables(result):
+        print_table(table)
+        print()
     print(verdict_sentence(result))
 
 
 def print_tables(report: Report) -> None:
-    from vocabx_hf.publish.outline import tables
-
     for table in tables(report):
         if table.rows:
             print_table(table)

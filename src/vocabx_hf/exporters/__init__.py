@@ -1,7 +1,8 @@
 """The formats of `vocabx export`, one module each. `vocabx_hf.registry` lists them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -16,3 +17,5 @@ class ExportRequest:
     data: str | None = None
     """Examples like those to be served, for a format that may split them differently."""
     allow_mismatch: bool = False
+    reading: dict[str, Any] = field(default_factory=lambda: {"split": "test"})
+    """The settings of the `Source` that reads `data`."""

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import json
 import math
 import os
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from numbers import Real
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, Literal
 
 from accelerate.utils import release_memory
 
@@ -22,23 +21,29 @@ from vocabx_hf.corpus.seen import SeenPrompts
 from vocabx_hf.errors import VocabXError
 from vocabx_hf.folders import ANSWERS_FILE, work_folder
 from vocabx_hf.folders.guards import claimed
-from vocabx_hf.folders.writing import atomic_write
+from vocabx_hf.measure.explanation import explain, next_step
 from vocabx_hf.measure.generation import Cap, generate_answers
 from vocabx_hf.measure.held_out import HeldOut
-from vocabx_hf.measure.metrics import Metric, fitting_metrics
+from vocabx_hf.measure.metrics import Metric, fitting_metrics, variety_scores
 from vocabx_hf.measure.own_metric import load_metric
+from vocabx_hf.measure.saved_answers import AnswerPairs, Scores, check_answers_file
 from vocabx_hf.measure.scoring import Answer
-from vocabx_hf.measure.verdict import judge
+from vocabx_hf.measure.verdict import Scale, judge
 from vocabx_hf.model.loading import load_for_answering
 from vocabx_hf.options import DEFAULT_MARGIN
 from vocabx_hf.progress import stage, warn
 from vocabx_hf.publish.rendering import update_report
 from vocabx_hf.publish.repair import current_report
-from vocabx_hf.report import PASSING, sections
+from vocabx_hf.report import PASSING, Report, saving, sections
+from vocabx_hf.report.digests import stored_digest
 from vocabx_hf.tokenizer.loading import load_processor, load_tokenizer
+from vocabx_hf.tokenizer.manifest import is_adapted
 
 Name = str | os.PathLike[str]
-_N_QUOTED, _QUOTED_CHARACTERS = 10, 600
+# As many as a reader of the page will look at.
+_N_QUOTED = 10
+# A longer text does not fit a table's cell.
+_QUOTED_CHARACTERS = 600
 
 
 @dataclass(frozen=True)
@@ -67,11 +72,12 @@ def evaluate(
     max_new_tokens: int | None = None,
     quote_examples: bool = False,
     answers_file: Name | None = None,
+    replace: bool = False,
 ) -> sections.Evaluation:
     """Have both models answer the same held-out prompts, and say whether the adapted one is as good.
 
     The result is a dict, whose `"verdict"` is `"better"`, `"same"`, `"worse"` or `"unclear"`. It also goes into the
-    adapted folder's report, page and card.
+    adapted folder's report, page and card, unless they hold a verdict on other data, or `control` is adapted too.
 
     Args:
         control: A plain fine-tune, as a folder or a Hub id.
@@ -83,14 +89,14 @@ def evaluate(
         max_new_tokens: The longest answer, in the control's tokens. By default twice the longest reference.
         quote_examples: Whether the report shows examples on which the two disagree. Reports get published.
         answers_file: Where every answer is saved. By default in a folder beside the adapted one.
+        replace: Whether this verdict replaces one that the folder holds on other data.
     """
     judging = Judging.of(metric, margin, quote_examples)
     control, adapted = os.fspath(control), os.fspath(adapted)
     if Path(control).exists() and Path(adapted).exists() and Path(control).samefile(adapted):
         raise VocabXError("The control and the adapted model are one folder. Train a control with method='none'.")
-    beside = Path(adapted) if Path(adapted).is_dir() else Path(Path(adapted).name)
-    answers_path = Path(answers_file or work_folder(beside) / ANSWERS_FILE)
-    _check_answers_file(answers_path, (control, adapted))
+    answers_path = Path(answers_file or _answers_path(adapted))
+    check_answers_file(answers_path, (control, adapted))
 
     base = load_tokenizer(control)
     examples = Source(os.fspath(data), split="test") if isinstance(data, (str, os.PathLike)) else data
@@ -98,18 +104,44 @@ def evaluate(
     held_out = HeldOut.of(examples, seen, Renderer(load_tokenizer(adapted)))
     cap = Cap.of(base, held_out.turns, max_new_tokens)
     with claimed(Path(adapted)):
-        theirs, ours = (answers_of(name, held_out.turns, cap) for name in (control, adapted))
-        return compare(adapted, held_out, theirs, ours, judging, answers_path)
+        report = current_report(adapted)
+        answers = [answers_of(name, held_out.turns, cap) for name in (control, adapted)]
+        pairs = _paired(adapted, report, held_out, answers, "baseline" if is_adapted(base) else "control")
+        if not answers_file and _why_apart(pairs, report, replace):
+            answers_path = answers_path.with_stem(f"{answers_path.stem}-{Path(control).name}-{pairs.data_digest[:8]}")
+            warn(f"the answers are saved in {answers_path}.")
+        return _judge_and_store(Path(adapted), report, pairs, judging, answers_path, replace)
 
 
-def _check_answers_file(path: Path, models: Sequence[str]) -> None:
-    if any(Path(name).is_dir() and path.resolve().is_relative_to(Path(name).resolve()) for name in models):
-        raise VocabXError(f"{path} is in a model's folder, and would be published with it. Save the answers elsewhere.")
-    if path.exists():
-        with path.open("rb") as file:
-            first_line = file.readline()
-        if first_line and not all(key in first_line for key in (b'"control": ', b'"adapted": ', b'"scores": ')):
-            raise VocabXError(f"{path} holds other data than earlier answers, which would be lost. Name another file.")
+def rejudge(
+    adapted: Name,
+    *,
+    metric: str | Callable[..., Any] | None = None,
+    margin: float = DEFAULT_MARGIN,
+    quote_examples: bool = False,
+    answers_file: Name | None = None,
+    replace: bool = False,
+) -> sections.Evaluation:
+    """Judge the answers that an earlier verdict saved, under another margin or metric. No model is loaded.
+
+    The arguments and the result are those of `evaluate`.
+    """
+    judging = Judging.of(metric, margin, quote_examples)
+    answers_path = Path(answers_file or _answers_path(os.fspath(adapted)))
+    pairs = AnswerPairs.load(answers_path)
+    with claimed(Path(adapted)):
+        report = current_report(os.fspath(adapted))
+        if report and pairs.weights != _weights_of(report):
+            raise VocabXError(
+                f"The answers in {answers_path} are from other weights than {adapted} holds. Run `vocabx evaluate` "
+                "with --control and --data."
+            )
+        return _judge_and_store(Path(adapted), report, pairs, judging, answers_path, replace)
+
+
+def _answers_path(adapted: str) -> Path:
+    """For a model on the Hub, it is under the working directory."""
+    return work_folder(Path(adapted) if Path(adapted).is_dir() else Path(Path(adapted).name)) / ANSWERS_FILE
 
 
 def answers_of(name: str, turns: Sequence[Example], cap: Cap) -> list[Answer]:
@@ -131,58 +163,127 @@ def compare(
     answers_path: Path,
 ) -> sections.Evaluation:
     """Score the control's answers and the adapted model's, save them, and put the verdict in the folder's report."""
-    report, renderer = current_report(adapted), Renderer(load_tokenizer(adapted))
-    prompts = [_request(renderer, turn) for turn in held_out.turns]
-    lines: list[dict[str, Any]] = [
-        {"prompt": prompt, "reference": b.reference, "control": a.text, "adapted": b.text, "scores": {}}
-        for prompt, a, b in zip(prompts, theirs, ours, strict=True)
-    ]
-    _save(answers_path, lines)  # A user's metric may yet fail.
+    report = current_report(adapted)
+    pairs = _paired(adapted, report, held_out, [theirs, ours], "control")
+    return _judge_and_store(Path(adapted), report, pairs, judging, answers_path, replace=True)
 
-    metrics = judging.metrics or fitting_metrics(prompts, theirs, report.decision_keys if report else ())
-    for line, *pair in zip(lines, theirs, ours, strict=True):
+
+def _paired(
+    adapted: str,
+    report: Report | None,
+    held_out: HeldOut,
+    answers: Sequence[Sequence[Answer]],
+    against: Literal["control", "baseline"],
+) -> AnswerPairs:
+    renderer = Renderer(load_tokenizer(adapted))
+    return AnswerPairs(
+        prompts=[_request(renderer, turn) for turn in held_out.turns],
+        control=answers[0],
+        adapted=answers[1],
+        chat_numbers=held_out.chat_numbers,
+        data=f"{held_out.n_examples:,} {held_out.description}",
+        is_unseen=held_out.is_unseen,
+        against=against,
+        weights=_weights_of(report) if report else None,
+    )
+
+
+def _weights_of(report: Report) -> str:
+    return stored_digest(report) or report.fingerprint
+
+
+def _judge_and_store(
+    folder: Path, report: Report | None, pairs: AnswerPairs, judging: Judging, answers_path: Path, replace: bool
+) -> sections.Evaluation:
+    if judging.metrics:
+        pairs.save(answers_path, {})  # A user's metric may yet fail.
+    metrics = judging.metrics or fitting_metrics(pairs.prompts, pairs.control, report.decision_keys if report else ())
+    scores: dict[str, list[list[float | None]]] = {metric.name: [] for metric in metrics}
+    for prompt, *answers in zip(pairs.prompts, pairs.control, pairs.adapted, strict=True):
         for metric in metrics:
-            scores = [metric(line["prompt"], answer) for answer in pair]
-            if None not in scores:
-                line["scores"][metric.name] = scores
-    _save(answers_path, lines)
+            scores[metric.name].append([metric(prompt, answer) for answer in answers])
+    if not judging.metrics:
+        scores["variety"] = variety_scores(pairs.control, pairs.adapted)
+    pairs.save(answers_path, scores)
 
-    by_metric = {metric.name: _by_example(lines, held_out.chat_numbers, metric.name) for metric in metrics}
     scales = {metric.name: metric.scale for metric in metrics if metric.scale}
-    verdict, reason, comparisons = judge(by_metric, judging.margin, scales, held_out.n_examples)
-    if verdict in PASSING and not held_out.is_unseen:
-        verdict, reason = "unclear", "The control was trained on these prompts. Give --eval-data that it never saw."
-    # An answer that runs away says nothing of what a vocabulary saves.
-    finished = [(a, b) for a, b in zip(theirs, ours, strict=True) if a.stopped and b.stopped]
-    result: sections.Evaluation = {
-        "verdict": verdict,
-        "reason": reason,
-        "basis": "measured",
-        "data": f"{held_out.n_examples:,} {held_out.description}",
-        "answers": len(lines),
-        "margin": judging.margin,
-        "metrics": comparisons,
-        "generated_tokens": {
-            "before": sum(len(a.ids) for a, _ in finished),
-            "after": sum(len(b.ids) for _, b in finished),
-        },
-        "unfinished": {"before": sum(not a.stopped for a in theirs), "after": sum(not b.stopped for b in ours)},
-        "disagreements": _disagreements(lines) if judging.quote_examples else [],
-    }
-    if report and _outweighs(result, report.evaluation):
-        update_report(replace(report, evaluation=result), Path(adapted))
-    elif report:
+    result = _evaluation(pairs, scores, scales, judging, report)
+    if not report:
+        return result
+    if reason := _why_apart(pairs, report, replace):
+        warn(f"the folder's report is left as it was: {reason}")
+    elif _outweighs(result, report.evaluation):
+        report.evaluation = result
+        update_report(report, folder)
+    else:
         warn("the folder keeps its verdict of `worse`. To lift it, pass on as many examples, with no wider a margin.")
     return result
 
 
-def _by_example(lines: Sequence[dict[str, Any]], chat_numbers: Sequence[int], name: str) -> list[tuple[float, float]]:
+def _evaluation(
+    pairs: AnswerPairs, scores: Scores, scales: Mapping[str, Scale], judging: Judging, report: Report | None
+) -> sections.Evaluation:
+    by_metric = {name: _by_example(each, pairs.chat_numbers) for name, each in scores.items()}
+    verdict, reason, comparisons = judge(by_metric, judging.margin, scales, len(set(pairs.chat_numbers)))
+    if verdict in PASSING and not pairs.is_unseen:
+        verdict, reason = "unclear", "The control was trained on these prompts. Give --eval-data that it never saw."
+    by_key, by_label, confusions = explain(pairs.control, pairs.adapted, report)
+    result: sections.Evaluation = {
+        "verdict": verdict,
+        "reason": reason,
+        "basis": "measured",
+        "data": pairs.data,
+        "data_digest": pairs.data_digest,
+        "against": pairs.against,
+        "answers": len(pairs.prompts),
+        "margin": judging.margin,
+        "metrics": comparisons,
+        "generated_tokens": _generated_tokens(pairs),
+        "unfinished": {
+            "before": sum(not answer.stopped for answer in pairs.control),
+            "after": sum(not answer.stopped for answer in pairs.adapted),
+        },
+        "by_key": by_key,
+        "by_label": by_label,
+        "confusions": confusions,
+        "disagreements": _disagreements(pairs, scores) if judging.quote_examples else [],
+    }
+    result["next_step"] = next_step(result, report)
+    return result
+
+
+def _by_example(scores: Sequence[Sequence[float | None]], chat_numbers: Sequence[int]) -> list[tuple[float, float]]:
     """Each example's mean scores, over those of its turns that the metric judges."""
     by_chat = defaultdict(list)
-    for number, line in zip(chat_numbers, lines, strict=True):
-        if name in line["scores"]:
-            by_chat[number].append(line["scores"][name])
+    for number, (control, adapted) in zip(chat_numbers, scores, strict=True):
+        if control is not None and adapted is not None:
+            by_chat[number].append((control, adapted))
     return [(fmean(a for a, _ in pairs), fmean(b for _, b in pairs)) for pairs in by_chat.values()]
+
+
+def _generated_tokens(pairs: AnswerPairs) -> sections.Pair:
+    """Over all answers, or over those where both models stopped if that saves less. So no runaway raises the saving."""
+    everything = list(zip(pairs.control, pairs.adapted, strict=True))
+    finished = [(control, adapted) for control, adapted in everything if control.stopped and adapted.stopped]
+    totals: list[sections.Pair] = [
+        {"before": sum(len(control.ids) for control, _ in each), "after": sum(len(adapted.ids) for _, adapted in each)}
+        for each in (everything, finished)
+    ]
+    return min(totals, key=saving)
+
+
+def _why_apart(pairs: AnswerPairs, report: Report | None, replace: bool) -> str | None:
+    """Why a comparison is not the one that heads the folder's card, if it is not."""
+    if pairs.against == "baseline":
+        return "both models are adapted, so neither is a control."
+    stored = report.evaluation if report else None
+    if not stored or replace:
+        return None
+    if "data_digest" in stored:
+        is_same_data = stored["data_digest"] == pairs.data_digest
+    else:  # An earlier release kept only the count.
+        is_same_data = stored["data"] == pairs.data
+    return None if is_same_data else f"its verdict is on other data ({stored['data']}). --replace puts this one there."
 
 
 def _outweighs(new: sections.Evaluation, stored: sections.Evaluation | None) -> bool:
@@ -200,24 +301,21 @@ def _request(renderer: Renderer, example: Example) -> str:
     return "".join(document.text[a:b] for role, a, b in document.spans() if role != "system" and a < last)
 
 
-def _save(path: Path, lines: Sequence[dict[str, Any]]) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    atomic_write(path, "".join(json.dumps(line, ensure_ascii=False) + "\n" for line in lines))
-
-
-def _disagreements(lines: Sequence[dict[str, Any]]) -> list[sections.Disagreement]:
+def _disagreements(pairs: AnswerPairs, scores: Scores) -> list[sections.Disagreement]:
     """Those where the scores differ most, either way."""
 
-    def gap(line: dict[str, Any]) -> float:
-        return sum(abs(ours - theirs) for theirs, ours in line["scores"].values())
+    def gap(i: int) -> float:
+        # An answer's variety differs with the other answers, even where the two models wrote the same.
+        scored = (each[i] for name, each in scores.items() if name != "variety")
+        return sum(abs(a - b) for a, b in scored if a is not None and b is not None)
 
     n = _QUOTED_CHARACTERS
     return [
         {
-            "prompt": line["prompt"][-n:],
-            "reference": line["reference"][-n:],
-            "control": line["control"][-n:],
-            "adapted": line["adapted"][-n:],
+            "prompt": pairs.prompts[i][-n:],
+            "reference": pairs.control[i].reference[-n:],
+            "control": pairs.control[i].text[-n:],
+            "adapted": pairs.adapted[i].text[-n:],
         }
-        for line in sorted(filter(gap, lines), key=gap, reverse=True)[:_N_QUOTED]
+        for i in sorted(filter(gap, range(len(pairs.prompts))), key=gap, reverse=True)[:_N_QUOTED]
     ]

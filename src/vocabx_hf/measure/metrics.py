@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import lru_cache, partial
 from statistics import fmean
 from typing import Any
 
@@ -13,14 +13,20 @@ import regex
 from sacrebleu import CHRF
 
 from vocabx_hf.corpus.rendering.document import Document
-from vocabx_hf.measure.scoring import Answer, final_answer, is_exact, json_values, values_by_key
+from vocabx_hf.measure.scoring import Answer, final_answer, has_call_tags, is_exact, json_values, values_by_key
 from vocabx_hf.measure.verdict import Scale
+from vocabx_hf.measure.writing import Lexicon, count_negations, invented_values, repeats_a_phrase, variety
 from vocabx_hf.protection.detect.choices import find_choices
 from vocabx_hf.protection.detect.copies import CopyFinder, words_in_order, words_of
 from vocabx_hf.tokenizer.patterns import UNSPACED
 
 Score = Callable[[str, Answer], float | None]
 """Takes the prompt and an answer. It gives None where the reference has nothing for it to judge."""
+Asked = Sequence[tuple[str, Answer]]
+"""Each prompt, with the control's answer."""
+ProseKeys = set[tuple[str, ...]]
+Passages = Callable[[Answer], list[tuple[str, str]]]
+"""Gives (the answer's text, the reference's) for each stretch of prose in an answer."""
 
 _SENTENCE = regex.compile(
     rf"(?:\p{{L}}[\p{{L}}\p{{M}}'’,]*+ ){{2}}[^\n]{{0,200}}?\S[.!?।؟](?!\S)|{UNSPACED}{{6}}|(?: \p{{Ll}}++){{6}}"
@@ -33,7 +39,7 @@ _MIN_EXACT_SHARE = 0.25
 _CHRF_BY_CHANCE = 0.2
 _N_SEARCHED = 500
 _CLOSING_MARK = regex.compile(r"[.!?।؟。！？][\p{Pe}\p{Pf}\"'*`\s]*$")
-_TAGGED_CALL = regex.compile(r"<\|?(tool_call|function)\b.*", regex.DOTALL)
+_TAGGED_CALL = regex.compile(r"(?:<[|｜]?(?:tool.calls?|function|python_tag)(?![a-z])|\[TOOL_CALLS\]).*", regex.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -51,6 +57,7 @@ class Metric:
         return float(score) if answer.stopped else min(float(score), self.scale[0] if self.scale else 0)
 
 
+@lru_cache(maxsize=16)  # Every metric asks about the same reference in turn.
 def kind_of(reference: str) -> str:
     """
     >>> [kind_of(text) for text in ('{"a": 1}', "Let me see. <tool_call>f()", "It is on its way.", "SELECT 1")]
@@ -75,7 +82,16 @@ def fitting_metrics(prompts: Sequence[str], answers: Sequence[Answer], keys: Seq
             if any(score(*each) is not None for each in asked):
                 shown = name if len(by_kind) == 1 else f"{name} ({kind})"
                 metrics.append(Metric(shown, partial(_of_kind, kind, score)))
-    return metrics
+    return metrics + _checks(answers)
+
+
+def variety_scores(control: Sequence[Answer], adapted: Sequence[Answer]) -> list[list[float | None]]:
+    """For each answer, both models' variety as a share of the references'. It depends on all of a model's answers."""
+    passages = _passages_for(control)
+    of_references = [each for each in variety([_joined(passages(answer))[1] for answer in control]) if each]
+    unit = fmean(of_references or [1])
+    by_model = [variety([_joined(passages(answer))[0] for answer in answers]) for answers in (control, adapted)]
+    return [[score and score / unit for score in pair] for pair in zip(*by_model, strict=True)]
 
 
 def is_partly_right(answer: Answer) -> bool:
@@ -90,23 +106,20 @@ def _of_kind(kind: str, score: Score, prompt: str, answer: Answer) -> float | No
     return score(prompt, answer) if kind_of(answer.reference) == kind else None
 
 
-Asked = Sequence[tuple[str, Answer]]
-
-
 def _for_json(asked: Asked, _: Sequence[str]) -> dict[str, Score]:
-    prose = _prose_keys([json_values(answer.reference) for _, answer in asked])
+    prose = _prose_keys([answer for _, answer in asked])
     whole: dict[str, Score] = {"fields" if prose else "exact_match": partial(_same_fields, prose)}
     in_parts: dict[str, Score] = {"values": partial(_right_values, prose), "valid_json": _is_json}
+    in_parts["call_tags"] = lambda _, answer: has_call_tags(answer) if "<tool_call>" in answer.reference else None
     if prose:
-        in_parts["chrf"] = partial(_chrf_of_prose_keys, prose)
-        in_parts["endings"] = partial(_prose_keys_end, prose)
+        in_parts |= _for_passages(asked, partial(_passages, prose))
     # With many fields, a sound control may get no answer wholly right.
     is_ever_whole = any(_same_fields(prose, *each) for each in asked)
     return whole | in_parts if is_ever_whole or not any(is_partly_right(answer) for _, answer in asked) else in_parts
 
 
 def _for_calls(*_: Any) -> dict[str, Score]:
-    return {"exact_match": _same_calls}
+    return {"exact_match": _same_calls, "chrf": partial(_chrf_of_passages, partial(_passages, set()))}
 
 
 def _for_other(asked: Asked, _: Sequence[str]) -> dict[str, Score]:
@@ -116,16 +129,48 @@ def _for_other(asked: Asked, _: Sequence[str]) -> dict[str, Score]:
 
 def _for_prose(asked: Asked, keys: Sequence[str]) -> dict[str, Score]:
     references = [final_answer(answer.reference) for _, answer in asked]
-    finder = CopyFinder([_document(prompt, final_answer(answer.reference)) for prompt, answer in asked])
     ends = [reference[:400] + "\0" + reference[400:][-400:] for reference in references[:_N_SEARCHED]]
     scores: dict[str, Score] = {"exact_match": _is_exact} if _is_mostly_exact(asked) else {}
-    return scores | {
-        "chrf": _chrf,
-        "endings": lambda _, answer: _ends_as(final_answer(answer.text), final_answer(answer.reference)),
-        "copied_values": partial(_has_copies, finder),
-        "copied_order": partial(_has_copies_in_order, finder),
-        "decisions": partial(_same_decisions, find_choices(ends, 0.5), keys, _final_lead(references)),
+    scores |= _for_passages(asked, partial(_passages, set()))
+    return scores | {"decisions": partial(_same_decisions, find_choices(ends, 0.5), keys, _final_lead(references))}
+
+
+def _for_passages(asked: Asked, passages: Passages) -> dict[str, Score]:
+    finder = CopyFinder([_document(prompt, _joined(passages(answer))[1]) for prompt, answer in asked])
+    return {
+        "chrf": partial(_chrf_of_passages, passages),
+        "endings": partial(_ends_as_reference, passages),
+        "copied_values": lambda prompt, answer: _has_copies(finder, prompt, *_joined(passages(answer))),
+        "copied_order": lambda prompt, answer: _has_copies_in_order(finder, prompt, *_joined(passages(answer))),
     }
+
+
+def _checks(answers: Sequence[Answer]) -> list[Metric]:
+    """The faults of writing, in prose of any kind. One that the reference has too is no fault."""
+    passages = _passages_for(answers)
+    references = [_joined(found)[1] for found in map(passages, answers) if found]
+    if not references:
+        return []
+    lexicon = Lexicon(references)
+    mean_length = fmean(map(len, references))
+
+    def of_every_passage(is_sound: Callable[[str, str, str], bool], prompt: str, answer: Answer) -> float | None:
+        found = passages(answer)
+        known = f"{prompt}\n{answer.reference}"
+        return all(is_sound(text, reference, known) for text, reference in found) if found else None
+
+    def length(_: str, answer: Answer) -> float | None:
+        text, reference = _joined(passages(answer))
+        return len(text) / mean_length if reference and answer.stopped else None
+
+    checks: dict[str, Callable[[str, str, str], bool]] = {
+        "no_repeats": lambda text, reference, _: not repeats_a_phrase(text) or repeats_a_phrase(reference),
+        "no_inventions": lambda text, _, known: not invented_values(text, known),
+        "negations": lambda text, reference, _: count_negations(text) == count_negations(reference),
+        "clean_text": lambda text, _, known: not lexicon.is_garbled(text, known),
+    }
+    metrics = [Metric(name, partial(of_every_passage, is_sound)) for name, is_sound in checks.items()]
+    return [*metrics, Metric("length", length)]
 
 
 _SCORES: dict[str, Callable[[Asked, Sequence[str]], dict[str, Score]]] = {
@@ -160,30 +205,36 @@ def _chrf_of(text: str, reference: str) -> float:
     return CHRF().sentence_score(text, [reference]).score / 100
 
 
-def _ends_as(text: str, reference: str) -> float | None:
-    """Whether a text's last sentence is finished, where the reference's is. chrF hardly notices a cut ending."""
-    return bool(_CLOSING_MARK.search(text)) if _CLOSING_MARK.search(reference) else None
+def _chrf_of_passages(passages: Passages, _: str, answer: Answer) -> float | None:
+    scores = [_chrf_of(text, reference) for text, reference in passages(answer) if reference]
+    return fmean(scores) if scores else None
+
+
+def _ends_as_reference(passages: Passages, _: str, answer: Answer) -> float | None:
+    """Whether each last sentence is finished, where the reference's is. chrF hardly notices a cut ending."""
+    texts = [text for text, reference in passages(answer) if _CLOSING_MARK.search(reference)]
+    return all(map(_CLOSING_MARK.search, texts)) if texts else None
 
 
 def _document(prompt: str, reference: str) -> Document:
     return Document((("user", prompt), ("assistant", reference)))
 
 
-def _copies(finder: CopyFinder, prompt: str, answer: Answer) -> list[str]:
+def _copies(finder: CopyFinder, prompt: str, reference: str) -> list[str]:
     """The words that the reference copies from the prompt, in order."""
-    document = _document(prompt, final_answer(answer.reference))
+    document = _document(prompt, reference)
     return list(dict.fromkeys(document.text[start:end] for start, end in finder.copies(document)))
 
 
-def _has_copies(finder: CopyFinder, prompt: str, answer: Answer) -> float | None:
-    copied = _copies(finder, prompt, answer)
-    return set(copied) <= words_of(final_answer(answer.text)) if copied else None
+def _has_copies(finder: CopyFinder, prompt: str, text: str, reference: str) -> float | None:
+    copied = _copies(finder, prompt, reference)
+    return set(copied) <= words_of(text) if copied else None
 
 
-def _has_copies_in_order(finder: CopyFinder, prompt: str, answer: Answer) -> float | None:
+def _has_copies_in_order(finder: CopyFinder, prompt: str, text: str, reference: str) -> float | None:
     """It tells a trip from A to B from one from B to A."""
-    copied = _copies(finder, prompt, answer)
-    written = dict.fromkeys(word for word in words_in_order(final_answer(answer.text)) if word in copied)
+    copied = _copies(finder, prompt, reference)
+    written = dict.fromkeys(word for word in words_in_order(text) if word in copied)
     return list(written) == copied if len(copied) > 1 else None
 
 
@@ -220,11 +271,11 @@ def _key(path: tuple[Any, ...]) -> tuple[str, ...]:
     return tuple(part for part in path if isinstance(part, str))
 
 
-def _prose_keys(records: Sequence[Any]) -> set[tuple[str, ...]]:
+def _prose_keys(answers: Sequence[Answer]) -> ProseKeys:
     """The keys whose values are long and seldom repeat, such as a comment. No model gets those word for word."""
     by_key = defaultdict(list)
-    for record in records:
-        for path, value in _leaves(record):
+    for answer in answers:
+        for path, value in _leaves(json_values(answer.reference)):
             if isinstance(value, str):
                 by_key[_key(path)].append(value)
     return {
@@ -235,7 +286,7 @@ def _prose_keys(records: Sequence[Any]) -> set[tuple[str, ...]]:
     }
 
 
-def _same_fields(prose: set[tuple[str, ...]], _: str, answer: Answer) -> float:
+def _same_fields(prose: ProseKeys, _: str, answer: Answer) -> float:
     """Exact match, but a key of prose need only be there."""
     given, expected = (
         {
@@ -244,10 +295,10 @@ def _same_fields(prose: set[tuple[str, ...]], _: str, answer: Answer) -> float:
         }
         for text in (answer.text, answer.reference)
     )
-    return answer.stopped and given == expected
+    return answer.stopped and given == expected and has_call_tags(answer)
 
 
-def _right_values(prose: set[tuple[str, ...]], _: str, answer: Answer) -> float:
+def _right_values(prose: ProseKeys, _: str, answer: Answer) -> float:
     """The share of the values, in either, that both have. It notices damage where whole answers are seldom right."""
     given, expected = (dict(_leaves(json_values(text) or ())) for text in (answer.text, answer.reference))
     paths = [path for path in given.keys() | expected.keys() if path and _key(path) not in prose]
@@ -256,17 +307,21 @@ def _right_values(prose: set[tuple[str, ...]], _: str, answer: Answer) -> float:
     return fmean(path in given and path in expected and given[path] == expected[path] for path in paths)
 
 
-def _prose_pairs(prose: set[tuple[str, ...]], answer: Answer) -> list[tuple[str, str]]:
-    """(the answer's text, the reference's) under each key of prose."""
-    given, expected = (dict(_leaves(json_values(text) or ())) for text in (answer.text, answer.reference))
-    return [(str(given.get(path, "")), str(text)) for path, text in expected.items() if _key(path) in prose]
+def _passages_for(answers: Sequence[Answer]) -> Passages:
+    return partial(_passages, _prose_keys(answers))
 
 
-def _chrf_of_prose_keys(prose: set[tuple[str, ...]], _: str, answer: Answer) -> float | None:
-    pairs = _prose_pairs(prose, answer)
-    return fmean(_chrf_of(*pair) for pair in pairs) if pairs else None
+def _passages(prose: ProseKeys, answer: Answer) -> list[tuple[str, str]]:
+    """All of a prose answer, the words before a call, or each key of prose."""
+    kind = kind_of(answer.reference)
+    if kind == "json" and prose:
+        given, expected = (dict(_leaves(json_values(text) or ())) for text in (answer.text, answer.reference))
+        return [(str(given.get(path, "")), str(text)) for path, text in expected.items() if _key(path) in prose]
+    text, reference = final_answer(answer.text), final_answer(answer.reference)
+    if kind == "call":
+        return [(_TAGGED_CALL.sub("", text).strip(), _TAGGED_CALL.sub("", reference).strip())]
+    return [(text, reference)] if kind == "prose" else []
 
 
-def _prose_keys_end(prose: set[tuple[str, ...]], _: str, answer: Answer) -> float | None:
-    ends = [end for end in (_ends_as(*pair) for pair in _prose_pairs(prose, answer)) if end is not None]
-    return all(ends) if ends else None
+def _joined(passages: Sequence[tuple[str, str]]) -> tuple[str, str]:
+    return "\n".join(text for text, _ in passages), "\n".join(reference for _, reference in passages)

@@ -18,7 +18,11 @@ from vocabx_hf.report import sections
 
 _THINKING = re.compile(r"\A.*(?:</think>|\[/THINK\]|<\|channel\|>final<\|message\|>)", re.DOTALL)
 _WRAPPING = re.compile(r"\s*(?:(?:```(?:json)?|</?tool_call>)\s*)*")
-_N_SEARCHED, _N_SEARCHED_CHARACTERS = 100, 800
+_CALL_TAG = re.compile(r"</?tool_call>")
+# The search for choices needs about this many answers.
+_N_SEARCHED = 100
+# A decision stands near the start of its answer.
+_N_SEARCHED_CHARACTERS = 800
 _DECODER = json.JSONDecoder(parse_int=lambda text: (Decimal(text),), parse_float=lambda text: (Decimal(text),))
 
 
@@ -54,10 +58,15 @@ def json_values(text: str) -> list[Any] | None:
     return values if values and all(isinstance(value, (dict, list)) for value in values) else None
 
 
+def has_call_tags(answer: Answer) -> bool:
+    """Whether it has the reference's tags, without which no server parses a call."""
+    return _CALL_TAG.findall(final_answer(answer.text)) == _CALL_TAG.findall(final_answer(answer.reference))
+
+
 def is_exact(answer: Answer) -> bool:
     """Whether the model stopped, and its final answer is the reference's. JSON is compared as JSON."""
     given, expected = (json_values(text) or final_answer(text) for text in (answer.text, answer.reference))
-    return answer.stopped and given == expected
+    return answer.stopped and given == expected and has_call_tags(answer)
 
 
 def score(answers: Sequence[Answer], decision_keys: Iterable[str]) -> sections.Scores:

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from decimal import Decimal
+from itertools import pairwise
+from statistics import fmean
 
 import regex
 
@@ -17,6 +20,10 @@ _HAN_CHARACTER = 6
 _OTHER_CHARACTER = 3
 # Shorter phrases recur in sound writing.
 _PHRASE = 4 * _WORD
+# Variety is commonly counted in trigrams.
+_TRIGRAM = 3 * _WORD
+# A sound sentence has a few words that no reference does. Nonsense has little else.
+_MAX_UNKNOWN_SHARE = 0.5
 
 _UNIT = regex.compile(rf"(?P<han>\p{{Han}})|(?P<unspaced>{UNSPACED}\p{{M}}*)|(?:(?!{UNSPACED})[\w'’])+")
 _NUMBER = regex.compile(r"\d{1,3}(?:,\d{3})+(?!\d)(?:\.\d+)?|\d+(?:\.\d+)?")
@@ -24,6 +31,15 @@ _CASED_WORD = regex.compile(r"[\p{Lu}\p{Ll}][\p{Lu}\p{Ll}\p{M}]+")
 # It is matched backward from a word. Any word may have a capital after these marks.
 _SENTENCE_START = regex.compile(r"(?r)(?:\A|[.!?:\n。！？¿¡\"“«(\[{>|])[^\p{L}\p{N}]*")
 _JSON_ESCAPE = regex.compile(r"\\[nrt]")
+_NEGATION = regex.compile(
+    r"\b(?:no|not|never|cannot|none|nothing|neither|nor|unable|without|nicht|kein\w*|nie|niet|geen|pas|jamais|non|não"
+    r"|nunca|inte|ikke|değil|tidak|không|не|нет|ні|δεν|לא|لا|لن|ليس|नहीं|안|못)\b|n['’]t\b|[不没沒未]|ない|ません|않|없|ไม่",
+    regex.IGNORECASE,
+)
+# A special token, a broken or control character, or two sentences with no space between them.
+_STRAY_MARK = regex.compile(
+    r"<[^\s<>]{1,40}>|\[/?[A-Z_]{3,}\]|[\ufffdĠ▁\x00-\x08]|(?<=\p{Ll}{2})[.,!?](?=\p{Lu}\p{Ll})"
+)
 
 
 def repeats_a_phrase(text: str) -> bool:
@@ -38,6 +54,17 @@ def repeats_a_phrase(text: str) -> bool:
 def n_repeated_phrases(text: str) -> int:
     phrases = list(_phrases(text, _PHRASE))
     return len(phrases) - len(set(phrases))
+
+
+def variety(texts: Sequence[str]) -> list[float | None]:
+    """Each text's part in the share of all trigrams that are distinct; None for one that has no trigram.
+
+    >>> variety(["It is done.", "It is done.", "We sent it.", "Yes."])
+    [0.5, 0.5, 1.0, None]
+    """
+    trigrams = [list(_phrases(text, _TRIGRAM)) for text in texts]
+    counts = Counter(trigram for each in trigrams for trigram in each)
+    return [fmean(1 / counts[trigram] for trigram in each) if each else None for each in trigrams]
 
 
 def _phrases(text: str, length: int) -> Iterator[tuple[str, ...]]:
@@ -83,3 +110,42 @@ def _names(text: str) -> Iterator[str]:
 
 def _value(number: str) -> Decimal:
     return Decimal(number.replace(",", ""))
+
+
+def count_negations(text: str) -> int:
+    """In some twenty languages.
+
+    >>> count_negations("We can't, and never will. Note that.")
+    2
+    """
+    return len(_NEGATION.findall(text))
+
+
+class Lexicon:
+    """The words of some sound texts, by which to know garbled text."""
+
+    def __init__(self, texts: Iterable[str]) -> None:
+        self._words: set[str] = set()
+        self._run_together: set[str] = set()
+        for words in map(_words, texts):
+            self._words.update(words)
+            self._run_together.update(map("".join, pairwise(words)))
+
+    def is_garbled(self, text: str, known: str) -> bool:
+        """Whether it has stray marks, a space lost or gained, or mostly unknown words. `known` may have any of those.
+
+        >>> [Lexicon(["It is on its way."]).is_garbled(text, "") for text in ("It is on time.", "It is onits way.")]
+        [False, True]
+        """
+        if set(_STRAY_MARK.findall(text)) - set(_STRAY_MARK.findall(known)):
+            return True
+        words = _words(text)
+        unknown = set(words) - self._words - set(_words(known))
+        is_split = any(unknown.issuperset(pair) and "".join(pair) in self._words for pair in pairwise(words))
+        if is_split or unknown & self._run_together:
+            return True
+        return sum(len(word) for word in words if word in unknown) > _MAX_UNKNOWN_SHARE * sum(map(len, words))
+
+
+def _words(text: str) -> list[str]:
+    return [unit[0] for unit in _UNIT.finditer(text.casefold()) if not unit[0].isdecimal()]

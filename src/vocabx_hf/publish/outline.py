@@ -7,10 +7,10 @@ from collections.abc import Mapping
 from itertools import accumulate, groupby
 from typing import Any
 
-from vocabx_hf.publish.evaluation_tables import disagreement_table, evaluation_table
+from vocabx_hf.publish.evaluation_tables import evaluation_tables
 from vocabx_hf.publish.serving_tables import serving_table, serving_title
 from vocabx_hf.publish.table import Quoted, Table
-from vocabx_hf.report import Report, printable, saving, sections
+from vocabx_hf.report import CHECKS, Report, printable, saving, sections
 
 SOURCES = {
     "subword": "Subwords", "word": "Macros: long words", "line": "Macros: lines", "sentence": "Macros: sentences",
@@ -32,6 +32,8 @@ LIMITS = (
     "Estimated costs are token counts times prices, not timings. The ratio of the prices depends on the server "
     "and the batch size.",
 )
+# An answer that is wholly wrong may still pass these.
+_OF_FORM = CHECKS | {"valid_json", "call_tags"}
 _N_TOKENS_SHOWN = 15
 # An answer that runs away takes several times the tokens of one that stops, so a tenth of them undo most savings.
 _MIN_STOPPED = 0.9
@@ -44,7 +46,8 @@ def fault_of(report: Report) -> str | None:
     if judged := report.evaluation:
         n_answers = judged.get("answers") or max(metric["examples"] for metric in judged["metrics"])
         stopped = 1 - judged["unfinished"]["after"] / n_answers
-        is_ever_right &= any(metric["adapted"] for metric in judged["metrics"] if "valid_json" not in metric["metric"])
+        of_content = [each for each in judged["metrics"] if each["metric"].partition(" (")[0] not in _OF_FORM]
+        is_ever_right &= any(each["adapted"] for each in of_content or judged["metrics"])
     if stopped is not None and stopped < _MIN_STOPPED:
         return f"{1 - stopped:.0%} of its answers do not stop"
     if not is_ever_right:
@@ -99,10 +102,8 @@ def example_caption(report: Report) -> str:
 
 
 def tables(report: Report) -> list[Table]:
-    judged = report.evaluation
     found = [
-        *([evaluation_table(judged)] if judged else ()),
-        *([disagreement_table(judged)] if judged and judged["disagreements"] else ()),
+        *(evaluation_tables(report.evaluation) if report.evaluation else ()),
         _tokens(report),
         _cost(report),
         _quality(report),

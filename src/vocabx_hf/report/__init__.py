@@ -18,6 +18,8 @@ from vocabx_hf.report import sections
 
 FORMAT_VERSION = 1
 PASSING = ("better", "same")
+CHECKS = frozenset({"no_repeats", "no_inventions", "negations", "clean_text", "length", "variety"})
+"""The metrics that look for a fault of writing, and say nothing of the task."""
 # Some spreadsheets start a new cell after a comma or a semicolon too.
 _FORMULA = re.compile(r'(^" *|[,;])([-+=@－＋＝＠])')
 

@@ -142,6 +142,29 @@ class Comparison(TypedDict):
     confidence: float
     verdict: Verdict
     reason: str
+    wins: NotRequired[int]
+    losses: NotRequired[int]
+    passing_margin: NotRequired[float]
+
+
+class KeyScore(TypedDict):
+    """The share of answers that get a key right, in points. With a `label`, of those whose reference has it."""
+
+    key: str
+    label: NotRequired[str]
+    answers: int
+    control: float
+    adapted: float
+
+
+class Confusion(TypedDict):
+    """How often each model wrote one label for another."""
+
+    key: str
+    expected: str
+    written: str
+    control: int
+    adapted: int
 
 
 class Disagreement(TypedDict):
@@ -152,7 +175,7 @@ class Disagreement(TypedDict):
 
 
 class Evaluation(Figures):
-    """The latest `vocabx evaluate`. In each pair, `before` is the control's."""
+    """A verdict. In each pair, `before` is the control's."""
 
     verdict: Verdict
     reason: str
@@ -162,6 +185,12 @@ class Evaluation(Figures):
     generated_tokens: Pair
     unfinished: Pair
     disagreements: list[Disagreement]
+    against: NotRequired[Literal["control", "baseline"]]
+    data_digest: NotRequired[str]
+    by_key: NotRequired[list[KeyScore]]
+    by_label: NotRequired[list[KeyScore]]
+    confusions: NotRequired[list[Confusion]]
+    next_step: NotRequired[str]
 
 
 class Spread(TypedDict):

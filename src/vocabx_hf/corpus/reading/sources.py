@@ -22,7 +22,9 @@ from vocabx_hf.hints import DataSet
 from vocabx_hf.progress import warn
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-_COLUMN_FLAGS = "Name the ones to read with --text-column, or with --prompt-column and --completion-column."
+_COLUMN_FLAGS = (
+    "Name the ones to read with --messages-column, with --text-column, or with --prompt-column and --completion-column."
+)
 _CHAT_FLAG = "--chat puts a prompt, its answer and any `system` column through the model's chat template"
 # These say something of a prompt and its answer, whatever those two are called.
 _COMPANIONS = ("system", "system_prompt", "tools", "functions", "chat_template_kwargs", "kto_tag", "image", "images")
@@ -38,7 +40,7 @@ class Source:
 
     name: str
     columns: Mapping[str, str] = field(default_factory=dict)
-    """The user's names for `text`, `prompt` and `completion`."""
+    """The user's names for `text`, `messages`, `prompt` and `completion`."""
     config: str | None = None
     split: str = "train"
     skip_bad_rows: bool = False
@@ -174,6 +176,11 @@ class Source:
         for ours, theirs in self.columns.items():
             if given.get(named[ours]) is None:
                 raise VocabXError(f"There is no value in a column {theirs!r}. The columns are {list(record)}.")
+        if "text" in named and isinstance(given[named["text"]], (list, Mapping)):
+            raise VocabXError(
+                f"The column {self.columns['text']!r} holds a list or an object, and --text-column reads text. If it "
+                "holds chats, name it with --messages-column."
+            )
         rest = {name: value for name, value in given.items() if name not in named.values() and value not in (None, "")}
         companions = {name: rest.pop(name) for name in _COMPANIONS if name in rest}
         return {ours: given[theirs] for ours, theirs in named.items()} | companions, list(rest)

@@ -48,7 +48,7 @@ def export(request: ExportRequest) -> None:
     if MANIFEST_KEY in config or manifest_of(tokenizer):
         assert_valid(folder)
 
-    prompts = read_prompts(request.data, tokenizer) if request.data else made_up_prompts(tokenizer)
+    prompts = read_prompts(request.data, tokenizer, **request.reading) if request.data else made_up_prompts(tokenizer)
     splitting = _splitting(tokenizer, prompts, request, bool(config.get(MANIFEST_KEY, {}).get(ANY_SPLIT_KEY)))
 
     model = load_model(str(folder), "auto")

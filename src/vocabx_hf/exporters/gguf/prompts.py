@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 from vocabx_hf.corpus.reading.sources import Source
 from vocabx_hf.corpus.rendering.render import Renderer
@@ -21,11 +22,11 @@ class Prompt:
     """Whether the text has been through the chat template, and so gets no more special tokens."""
 
 
-def read_prompts(data: str, tokenizer: FastTokenizer) -> list[Prompt]:
+def read_prompts(data: str, tokenizer: FastTokenizer, **reading: Any) -> list[Prompt]:
     """What comes before each example's last answer. Plain text counts whole."""
     renderer, n_characters = Renderer(tokenizer), 0
     prompts: list[Prompt] = []
-    for example in Source(data, split="test", prompts_alone=True):
+    for example in Source(data, prompts_alone=True, **reading):
         if n_characters > MAX_CHARACTERS:
             warn(f"Only the first {len(prompts):,} prompts of {data} are checked.")
             break
