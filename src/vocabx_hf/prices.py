@@ -12,6 +12,8 @@ from vocabx_hf.errors import VocabXError
 
 ROLES = ("system", "user", "tool", "assistant", "text")
 GENERATED_ROLES = ("assistant", "text")
+# What configs call the number of experts in a layer.
+_EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,13 @@ class ModelShape:
     n_layer_parameters: int
     n_head_rows: int
     tied: bool
+    n_layers: int
+    n_cached_values: int
+    """What each token adds to the KV cache."""
+    n_idle_parameters: int = 0
+    """Those of the experts that a token is not routed to."""
+    routed_share: float = 1
+    """The share of the experts that it is routed to."""
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> ModelShape | None:
@@ -61,14 +70,27 @@ class ModelShape:
         if not (hidden and n_layers and n_heads and text.get("vocab_size")):
             return None
         head_size = text.get("head_dim") or hidden // n_heads
-        attention = 2 * hidden * head_size * (n_heads + (text.get("num_key_value_heads") or n_heads))
+        n_kv_heads = text.get("num_key_value_heads") or n_heads
+        attention = 2 * hidden * head_size * (n_heads + n_kv_heads)
         width = text.get("moe_intermediate_size") or text.get("intermediate_size")
-        if isinstance(width, int):
-            feed_forward = 3 * hidden * width * (text.get("num_experts_per_tok") or 1)
-        else:
-            feed_forward = 8 * hidden * hidden
-        tied = bool(text.get("tie_word_embeddings", True))
-        return cls(hidden, n_layers * (attention + feed_forward), text["vocab_size"], tied)
+        expert = 3 * hidden * width if isinstance(width, int) else 8 * hidden * hidden
+        n_routed = text.get("num_experts_per_tok") or 1
+        n_experts = next((text[key] for key in _EXPERT_COUNTS if isinstance(text.get(key), int)), 0)
+        n_experts = max(n_experts, n_routed)
+        return cls(
+            hidden_size=hidden,
+            n_layer_parameters=n_layers * (attention + n_routed * expert),
+            n_head_rows=text["vocab_size"],
+            tied=bool(text.get("tie_word_embeddings", True)),
+            n_layers=n_layers,
+            n_cached_values=2 * n_layers * n_kv_heads * head_size,
+            n_idle_parameters=n_layers * (n_experts - n_routed) * expert,
+            routed_share=n_routed / n_experts,
+        )
+
+    def n_read_parameters(self, batch: float) -> float:
+        """The layers' weights that one step reads. Each further token may be routed to experts that no other was."""
+        return self.n_layer_parameters + self.n_idle_parameters * (1 - (1 - self.routed_share) ** (batch - 1))
 
     def n_parameters(self, vocab_size: int) -> int:
         return self.n_layer_parameters + vocab_size * self.hidden_size * (1 if self.tied else 2)

@@ -41,7 +41,7 @@ def test_build_writes_a_tokenizer_and_its_report_and_prints_one_line(vocabx, job
 
 
 def test_analyze_shows_what_it_found_and_why(vocabx, job):
-    code, out, _ = vocabx("analyze", *job)
+    code, out, _ = vocabx("analyze", *job, "--details")
     assert code == 0
     assert all(words in out for words in ('"queue"', "decision", "occur in the prompt", "Answer"))
     assert json.loads(vocabx("analyze", *job, "--json")[1])["format_version"] == 1

@@ -22,9 +22,9 @@ from vocabx_hf.errors import VocabXError
 from vocabx_hf.measure.backends import Batch, Completion, Engine, Request, Workload, server
 from vocabx_hf.measure.backends.sizing import cache_bytes, context_length
 from vocabx_hf.measure.bench import Bench, Case
-from vocabx_hf.measure.money import Tariff
 from vocabx_hf.publish.serving_tables import serving_table
 from vocabx_hf.report import Report, json_schema
+from vocabx_hf.report.money import Tariff
 
 ROWS = toys.tickets(12, seed=1)
 ANSWERS = {row["messages"][1]["content"]: row["messages"][2]["content"] for row in ROWS}

@@ -1,40 +1,104 @@
+import json
+import sys
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Annotated
+
+import typer
+
 from vocabx_hf.cli.flags import AsJson, BuildRequest, takes_build_request
-from vocabx_hf.cli.printing import print_result, print_tables
+from vocabx_hf.cli.printing import print_table, print_tables, print_tokens, print_warnings
 from vocabx_hf.errors import VocabXError
 from vocabx_hf.options import VocabXConfig
+from vocabx_hf.publish.serving_tables import forecast_table
 from vocabx_hf.registry import CONTROL
-from vocabx_hf.report import Report
+from vocabx_hf.report import Report, change, saving, visible
+
+# With its bars, this much of an answer fills two lines of a terminal.
+_SHOWN_CHARACTERS = 110
+# Of each kind. --details lists them all.
+_N_KEYS_NAMED = 4
 
 
 @takes_build_request
-def analyze(request: BuildRequest, as_json: AsJson = False) -> None:
-    """Show what would be saved and protected. For an adapted model, show how it fits the data."""
-    from vocabx_hf.vocabulary.route import advise
+def analyze(
+    request: BuildRequest,
+    details: Annotated[bool, typer.Option("--details", help="Print every table of the report.")] = False,
+    fail_below: Annotated[
+        float | None, typer.Option(min=0, max=100, help="Exit 1 if under this percentage of answer tokens is saved.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Forecast what would be saved, and show what is protected. For an adapted model, show how it fits the data."""
+    from vocabx_hf.vocabulary.remaining import advise
 
-    report = _drift(request)
+    report = _drift(request, fail_below is not None)
     if report is None:
         report = request.learn().report
         report.route = advise(report, request.config.rules.min_examples)
-    if not as_json:
-        if report.route:
-            print(report.route["advice"], end="\n\n")
-        print_tables(report)
-    print_result(report, as_json)
+    print_warnings(report)
+    if as_json:
+        print(json.dumps(report.to_dict(), indent=2))
+    else:
+        _print_summary(report, details)
+    saved = 100 * saving(report.written_tokens)
+    if fail_below is not None and saved < fail_below:
+        print(f"The saving, {saved:.1f}%, is below {fail_below:g}%.", file=sys.stderr)
+        raise typer.Exit(1)
 
 
-def _drift(request: BuildRequest) -> Report | None:
+def _drift(request: BuildRequest, needs_saving: bool) -> Report | None:
     from vocabx_hf.tokenizer.loading import load_tokenizer, stored_report
-    from vocabx_hf.vocabulary.drift import measure_drift
+    from vocabx_hf.vocabulary.drift import is_of_new_data, measure_drift
 
     report = stored_report(request.model)
-    if report and report.options["method"] != CONTROL:
-        if request.config != VocabXConfig():
-            raise VocabXError(
-                f"{request.model} is adapted already, so the options would have no effect. Name its base."
-            )
-        request.data.renderer = None  # It would load the model as a base.
-        report.forget_measurements()
-        quoting = measure_drift(report, load_tokenizer(request.model), request.data)
-        report.warnings += quoting
-        return report
-    return None
+    if not report or report.options["method"] == CONTROL:
+        return None
+    if request.config != VocabXConfig():
+        raise VocabXError(f"{request.model} is adapted already, so the options would have no effect. Name its base.")
+    request.data.renderer = None  # It would load the model as a base.
+    report.forget_measurements()
+    report.warnings = []  # They are about the data that it was learnt from.
+    quoting = measure_drift(report, load_tokenizer(request.model), request.data)
+    report.warnings += quoting
+    request.note_skipped(report)
+    request.note_deployment(report)
+    if needs_saving and not is_of_new_data(report):
+        raise VocabXError(
+            f"The base of {request.model} is not at hand, and its method keeps none of the base's merges, so the "
+            "saving on new data cannot be counted. Leave out --fail-below."
+        )
+    return report
+
+
+def _print_summary(report: Report, details: bool) -> None:
+    if report.route:
+        print(report.route["advice"])
+    what = "Answer tokens" if "assistant" in report.tokens["fields"] else "Tokens"
+    print(f"{what}: {change(report.written_tokens)}, on {report.tokens['data']}.\n")
+    if report.example["after"]:
+        for label, tokens in (("Before", report.example["before"]), ("After", report.example["after"])):
+            print_tokens(label, tokens, None if details else _n_shown(tokens))
+        print()
+    if details:
+        print_tables(report)
+        print(report)
+        return
+    if report.forecast:
+        print_table(forecast_table(report))
+        print()
+    print(f"{_protected(report)} --details says more.")
+
+
+def _n_shown(tokens: Sequence[str]) -> int:
+    return max(sum(end <= _SHOWN_CHARACTERS for end in accumulate(map(len, tokens))), 1)
+
+
+def _protected(report: Report) -> str:
+    clauses = []
+    for kind, treatment in (("decision", "one token a label"), ("copy", "left as the base splits it")):
+        keys = [visible(found["key"]) for found in report.protected["keys"] if found["kind"] == kind]
+        more = f" and {len(keys) - _N_KEYS_NAMED:,} more" if len(keys) > _N_KEYS_NAMED else ""
+        if keys:
+            clauses.append(f"{', '.join(keys[:_N_KEYS_NAMED])}{more} ({kind}: {treatment})")
+    return f"Protected: {'; '.join(clauses)}." if clauses else "No key is protected."

@@ -14,8 +14,8 @@ from vocabx_hf.cli.printing import print_table
 from vocabx_hf.errors import VocabXError
 from vocabx_hf.folders.guards import claimed
 from vocabx_hf.measure.backends import Engine, Workload
-from vocabx_hf.measure.money import Tariff
 from vocabx_hf.report import Report, sections
+from vocabx_hf.report.money import Tariff
 
 Address = Annotated[str | None, typer.Option(help="An OpenAI-compatible server. Its key is read from VOCABX_API_KEY.")]
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from vocabx_hf.cli.flags import AsJson, Output, Overwrite
-from vocabx_hf.cli.printing import print_headlines, print_result, print_tokens
+from vocabx_hf.cli.printing import print_result, print_tokens
 from vocabx_hf.errors import needs_train_extra
 from vocabx_hf.folders import REPORT_FILE, TOKENS_FILE, control_folder
 from vocabx_hf.folders.guards import check_not_base, check_writable, staged
@@ -82,8 +82,6 @@ def demo(
             f"{quality['exact_match']:.0%} exact match, {n_after:.1f} tokens an answer for the base's {n_before:.1f} "
             f"({1 - n_after / n_before:.0%} fewer)."
         )
-    if not as_json:
-        print_headlines(report)
     print_result(report, as_json)
     print(f"The model and its report are in {output}", file=sys.stderr)
     if report.is_worse:

@@ -52,6 +52,12 @@ def evaluate(
             result = evaluation.evaluate(control, adapted, examples, max_new_tokens=max_new_tokens, **options)
         else:
             result = evaluation.rejudge(adapted, **options)
-    print(json.dumps(result, indent=2)) if as_json else print_verdict(result)
+    if as_json:
+        print(json.dumps(result, indent=2))
+    else:
+        from vocabx_hf.tokenizer.loading import stored_report
+
+        report = stored_report(adapted) if Path(adapted).is_dir() else None
+        print_verdict(result, report if report and report.evaluation == result else None)
     if result["verdict"] not in PASSING:
         raise typer.Exit(1)

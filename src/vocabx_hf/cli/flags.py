@@ -3,8 +3,11 @@
 import functools
 import inspect
 import json
+import math
+import re
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from contextlib import suppress
+from dataclasses import dataclass, field, fields, replace
 from itertools import islice
 from pathlib import Path
 from typing import Annotated, Any
@@ -15,6 +18,8 @@ from vocabx_hf.errors import VocabXError
 from vocabx_hf.options import VocabXConfig
 from vocabx_hf.prices import Prices
 from vocabx_hf.progress import warn
+from vocabx_hf.registry import CONTROL
+from vocabx_hf.report.forecast import DEFAULT_GPU, GPUS, OWN_GPU, USUAL_CONCURRENCY, Gpu, Roofline, gpu_named
 
 Output = Annotated[Path, typer.Option("--output", "-o", help="The folder to write.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace a trained model, or write among other files.")]
@@ -38,6 +43,8 @@ _OPTION_TYPES: dict[str, Any] = {
     **dict.fromkeys(("exclude", "disabled_rules", "disabled_steps"), list[str]),
     "learn_prompts": bool,
 }
+_FORECAST_PRICES = re.compile(r"forecast(?::([1-9]\d*))?")
+_NO_SHAPE = "does not give the model's sizes, which a forecast needs. Name a base model that has its config.json."
 _REQUIRED = inspect.Parameter.empty
 _Flag = tuple[str, Any, Any, str]
 """(name, type, default, help)"""
@@ -63,6 +70,9 @@ _BUILD_FLAGS: list[_Flag] = [
     ),
     ("chat_template", Path | None, None, "A Jinja file to use in place of the tokenizer's template."),
     ("example", str | None, None, "A text for the report to show, split both ways."),
+    ("gpu", str | None, None, f"For the forecast: {', '.join(GPUS)}, or {OWN_GPU}. Default: {DEFAULT_GPU}."),
+    ("price_per_hour", float | None, None, "What the GPU costs, for the forecast in money."),
+    ("requests_per_day", int | None, None, "Your traffic, for the forecast in money."),
     *_DATA_FLAGS,
     ("split", str, "train", _SPLIT_HELP),
     ("eval_split", str, "test", "The split of such a data set given as --eval-data."),
@@ -110,6 +120,8 @@ class BuildRequest:
     """The options that were given."""
     chat_template: str | None
     example: str | None
+    deployment: dict[str, Any] = field(default_factory=dict)
+    """What the flags change of the forecast's assumptions."""
 
     def learner(self, config: VocabXConfig | None = None) -> Any:
         from vocabx_hf.vocabulary.learner import Learner
@@ -141,7 +153,22 @@ class BuildRequest:
         eval_examples = eval_examples or self.eval_data
         vocabulary = learn_vocabulary(learner, examples, eval_examples, self.example, n_image_tokens=n_image_tokens)
         self.note_skipped(vocabulary.report)
+        self.note_deployment(vocabulary.report)
         return vocabulary
+
+    def note_deployment(self, report: Any) -> None:
+        if not self.deployment or report.options["method"] == CONTROL:
+            return
+        if not report.deployment:
+            raise VocabXError(f"{self.model} {_NO_SHAPE}")
+        report.deployment |= self.deployment
+        if "assistant" not in report.tokens["fields"]:
+            report.warnings.append("Plain text has no requests and answers, so there is no forecast.")
+        elif not report.forecast:
+            report.warnings.append(
+                "The model and one request do not fit in that GPU's memory in 16 bits, so there is no forecast. Name "
+                "a larger one, or give the figures of several together."
+            )
 
     def note_skipped(self, report: Any) -> None:
         if self.n_skipped:
@@ -196,7 +223,10 @@ def _request(flags: dict[str, Any]) -> BuildRequest:
     options = {option.name: flags[option.name] for option in fields(VocabXConfig) if flags[option.name] is not None}
     if (size := options.get("vocab_size", "").replace("_", "").replace(",", "")).isdecimal():
         options["vocab_size"] = int(size)
-    if "prices" in options:
+    forecast_prices = _FORECAST_PRICES.fullmatch(options.get("prices", ""))
+    if forecast_prices:
+        options["prices"] = Prices()  # Until the model's shape is known.
+    elif "prices" in options:
         options["prices"] = _prices(_pairs("--prices", options["prices"]))
     if any(mark in options.get("protect", "") for mark in "={."):
         options["protect"] = _pairs("--protect", options["protect"])
@@ -208,7 +238,34 @@ def _request(flags: dict[str, Any]) -> BuildRequest:
     request.data = reader.source(flags["data"], renderer=request.renderer)
     if flags["eval_data"] is not None:
         request.eval_data = reader.source(flags["eval_data"], renderer=request.renderer, split=flags["eval_split"])
+    request.deployment = _deployment(flags)
+    if forecast_prices:
+        shape = request.base.shape
+        if not shape:
+            raise VocabXError(f"{request.model} {_NO_SHAPE}")
+        roofline = Roofline(shape, _gpu(flags["gpu"] or DEFAULT_GPU), shape.n_head_rows)
+        request.config = replace(config, prices=roofline.prices(int(forecast_prices[1] or USUAL_CONCURRENCY)))
     return request
+
+
+def _deployment(flags: dict[str, Any]) -> dict[str, Any]:
+    given: dict[str, Any] = {"gpu": _gpu(flags["gpu"])._asdict()} if flags["gpu"] else {}
+    money = {name: flags[name] for name in ("price_per_hour", "requests_per_day")}
+    if all(value is None for value in money.values()):
+        return given
+    if not all(0 < (value or 0) < math.inf for value in money.values()):
+        raise VocabXError("The saving in money needs both --requests-per-day and --price-per-hour, each above 0.")
+    return given | money
+
+
+def _gpu(text: str) -> Gpu:
+    if "=" not in text:
+        return gpu_named(text)
+    with suppress(TypeError, ValueError):
+        figures = {name: float(figure) for name, figure in _pairs("--gpu", text).items()}
+        if all(0 < figure < math.inf for figure in figures.values()):
+            return Gpu("GPU", **figures)
+    raise VocabXError(f"--gpu {text!r} cannot be read. Give {OWN_GPU}, each above 0. The memory may be left out.")
 
 
 def _template(path: Path) -> str:

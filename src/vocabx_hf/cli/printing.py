@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 from vocabx_hf.publish.evaluation_tables import evaluation_tables, verdict_sentence
 from vocabx_hf.publish.outline import headlines, tables
@@ -12,23 +12,25 @@ from vocabx_hf.report import Report, printable, sections
 _COLOURS = ("black on #fde2b8", "black on #cdeed6", "black on #cfe3fa")
 
 
-def print_result(report: Report, as_json: bool) -> None:
+def print_warnings(report: Report) -> None:
     for warning in report.warnings:
         print(f"Warning: {warning}", file=sys.stderr)
+
+
+def print_result(report: Report, as_json: bool) -> None:
+    print_warnings(report)
     print(json.dumps(report.to_dict(), indent=2) if as_json else report)
     if report.evaluation and not as_json:
-        print_verdict(report.evaluation)
+        print_verdict(report.evaluation, report)
 
 
-def print_headlines(report: Report) -> None:
-    for figure, label, basis in headlines(report):
-        print(f"{figure} {label} ({basis})")
-
-
-def print_verdict(result: sections.Evaluation) -> None:
+def print_verdict(result: sections.Evaluation, report: Report | None = None) -> None:
+    """With the report that holds the verdict, what the model saves too."""
     for table in evaluation_tables(result):
         print_table(table)
         print()
+    for figure, label, basis in headlines(report) if report else ():
+        print(f"{figure} {label} ({basis})")
     print(verdict_sentence(result))
 
 
@@ -52,12 +54,18 @@ def print_table(table: Table) -> None:
     Console(highlight=False).print(Text(table.title, style="bold"), Text(table.caption, style="dim"), shown, sep="\n")
 
 
-def print_tokens(label: str, tokens: Iterable[str]) -> None:
+def print_tokens(label: str, tokens: Sequence[str], n_shown: int | None = None) -> None:
     """Tokens in alternating colours, or between bars where there is no colour."""
     from rich.console import Console
     from rich.text import Text
 
     console = Console(highlight=False)
-    pieces = [Text(printable(token), style=_COLOURS[i % len(_COLOURS)]) for i, token in enumerate(tokens)]
+    pieces = [Text(printable(token), style=_COLOURS[i % len(_COLOURS)]) for i, token in enumerate(tokens[:n_shown])]
+    pieces += [Text("…")] * (len(pieces) < len(tokens))
     joint = Text("" if console.color_system and not console.no_color else "│")
-    console.print(Text(f"{label}, {len(pieces)} tokens:", style="bold"), joint.join(pieces), sep="\n", soft_wrap=True)
+    console.print(
+        Text(f"{label}, {len(tokens)} token{'s' * (len(tokens) != 1)}:", style="bold"),
+        joint.join(pieces),
+        sep="\n",
+        soft_wrap=True,
+    )

@@ -15,12 +15,12 @@ from vocabx_hf.corpus.rendering.render import Renderer
 from vocabx_hf.errors import VocabXError
 from vocabx_hf.hints import FastTokenizer
 from vocabx_hf.measure.backends import Backend, Batch, Engine, Request
-from vocabx_hf.measure.money import Tariff
 from vocabx_hf.measure.price_fit import fit_seconds, probe
 from vocabx_hf.measure.scoring import Answer, score
 from vocabx_hf.prices import Prices, cost, head_factor
 from vocabx_hf.progress import track
 from vocabx_hf.report import Report, sections
+from vocabx_hf.report.money import Tariff
 from vocabx_hf.tokenizer.patterns import trie
 
 MODELS = ("control", "adapted")

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import re
 from bisect import bisect_left
 from collections.abc import Mapping
 from itertools import accumulate, groupby
 from typing import Any
 
 from vocabx_hf.publish.evaluation_tables import evaluation_tables
-from vocabx_hf.publish.serving_tables import serving_table, serving_title
+from vocabx_hf.publish.serving_tables import figure, forecast_table, gpu_name, serving_table, serving_title
 from vocabx_hf.publish.table import Quoted, Table
 from vocabx_hf.report import CHECKS, Report, printable, saving, sections
+from vocabx_hf.report.forecast import USUAL_CONCURRENCY
+
+Headline = tuple[str, str, str]
+"""(figure, what it is, its basis and data)"""
 
 SOURCES = {
     "subword": "Subwords", "word": "Macros: long words", "line": "Macros: lines", "sentence": "Macros: sentences",
@@ -29,8 +34,7 @@ LIMITS = (
     "of the base may be worse.",
     "Token ids differ from the base's, so its LoRA adapters, draft models and tokenized data no longer fit.",
     "The new tokens spell out phrases that repeat in the training data.",
-    "Estimated costs are token counts times prices, not timings. The ratio of the prices depends on the server "
-    "and the batch size.",
+    "Estimates are worked out from token counts, and are no timings. `vocabx bench` measures on your own server.",
 )
 # An answer that is wholly wrong may still pass these.
 _OF_FORM = CHECKS | {"valid_json", "call_tags"}
@@ -55,32 +59,57 @@ def fault_of(report: Report) -> str | None:
     return "it answers worse than its control" if judged and judged["verdict"] == "worse" else None
 
 
-def headlines(report: Report) -> list[tuple[str, str, str]]:
-    """(figure, what it is, its basis and data)."""
-    answers = report.tokens["fields"].get("assistant")
-    found: list[tuple[Any, str, sections.Figures]] = [
-        (
-            saving(answers or report.tokens["total"]),
-            f"fewer {'answer ' if answers else ''}tokens",
-            report.tokens,
-        ),
-        (saving(report.cost["per_1000_requests"]), "less cost", report.cost),
-    ]
-    if fault_of(report):
-        found = []
-    if report.quality and "exact_match" in report.quality:
-        found.append((report.quality["exact_match"], "exact match", report.quality))
-    timed = [(saved, run) for run in report.serving if (saved := run["time_saved"]) and run["finished"]]
-    found += [
-        (saved["median"], f"less time ({serving_title(run)})", run) for saved, run in timed[-1:] if not fault_of(report)
-    ]
-    lines = []
-    for share, label, section in found:
-        label = label.replace("fewer", "more").replace("less", "more") if share < 0 else label
-        interval = report.interval if section is report.tokens else ""
-        figure = f"{abs(share):.{0 if abs(share) >= 0.01 else 1}%}"
-        lines.append((figure, label, f"{section['basis']} on {section['data']}{interval}"))
-    return lines
+def headlines(report: Report) -> list[Headline]:
+    """The tokens, the time, the money and the score, each beside the control's figure where there is one."""
+    savings = [] if fault_of(report) else [_fewer_tokens(report), *_less_time(report)]
+    if report.evaluation:
+        main = report.evaluation["metrics"][0]
+        basis = f"the control has {main['control']:.1f}; measured on {report.evaluation['data']}"
+        name = re.sub(r"[\W_]+", " ", main["metric"]).strip()
+        return [*savings, (f"{main['adapted']:.1f}", f"by {name}", basis)]
+    # No model gets prose word for word, so that 0% would say nothing.
+    if report.quality and (exact := report.quality.get("exact_match")) is not None and (exact or not savings):
+        return [*savings, (f"{exact:.0%}", "exact match", f"measured on {report.quality['data']}")]
+    return savings
+
+
+def _saved(share: float, label: str, basis: str) -> Headline:
+    label = label.replace("fewer", "more").replace("less", "more") if share < 0 else label
+    return f"{abs(share):.{0 if abs(share) >= 0.01 else 1}%}", label, basis
+
+
+def _fewer_tokens(report: Report) -> Headline:
+    label = "fewer answer tokens" if "assistant" in report.tokens["fields"] else "fewer tokens"
+    if report.evaluation and (pair := report.evaluation["generated_tokens"])["before"]:
+        basis = f"{pair['after']:,} generated, for the control's {pair['before']:,}; measured on"
+        return _saved(saving(pair), label, f"{basis} {report.evaluation['data']}")
+    pair = report.written_tokens
+    basis = f"{pair['after']:,} for the base's {pair['before']:,}; {report.tokens['basis']} on"
+    return _saved(saving(pair), label, f"{basis} {report.tokens['data']}{report.interval}")
+
+
+def _less_time(report: Report) -> list[Headline]:
+    """As last measured, or else as forecast, or else as a relative cost."""
+    for run in reversed(report.serving):
+        before, after = run["control"]["seconds_per_request"], run["adapted"]["seconds_per_request"]
+        if run["finished"] and run["time_saved"] and before and after:
+            seconds = f"{figure(after['median'])} s a request, for the control's {figure(before['median'])}"
+            basis = f"measured on {run['data']}, {serving_title(run)}"
+            money = _less_money(run.get("money", {}), "estimated from that")
+            return [_saved(run["time_saved"]["median"], "less time", f"{seconds}; {basis}"), *money]
+    for row in report.forecast:
+        if row["concurrency"] == USUAL_CONCURRENCY:
+            seconds = f"{figure(row['seconds'])} s to an answer, for a control's {figure(row['control_seconds'])}"
+            basis = f"estimated for one {gpu_name(report)}, with {row['concurrency']} requests at once"
+            return [_saved(row["time_saved"] / 100, "less time", f"{seconds}; {basis}"), *_less_money(row, basis)]
+    return [_saved(saving(report.cost["per_1000_requests"]), "less cost", f"estimated on {report.cost['data']}")]
+
+
+def _less_money(money: Mapping[str, Any], basis: str) -> list[Headline]:
+    if (saved := money.get("saved_per_month")) is None:
+        return []
+    label = "less a month" if saved >= 0 else "more a month"
+    return [(figure(abs(saved)), label, f"a control would cost {figure(money['control_per_month'])}; {basis}")]
 
 
 def example_lines(report: Report) -> dict[str, list[list[str]]]:
@@ -102,14 +131,17 @@ def example_caption(report: Report) -> str:
 
 
 def tables(report: Report) -> list[Table]:
+    """Those that have something to say, the most useful first."""
+    is_timed = any(run["finished"] and run["time_saved"] for run in report.serving)
     found = [
         *(evaluation_tables(report.evaluation) if report.evaluation else ()),
+        *map(serving_table, report.serving),
+        *([forecast_table(report)] if report.forecast and not (is_timed or fault_of(report)) else ()),
         _tokens(report),
         _cost(report),
         _quality(report),
-        *map(serving_table, report.serving),
         _size(report),
-        *_other_scripts(report),
+        _other_scripts(report),
         _sources(report),
     ]
     if report.curve["points"]:
@@ -117,7 +149,10 @@ def tables(report: Report) -> list[Table]:
             f"{_basis(report.curve)} It gives up the least valuable tokens one by one, and leaves the head's cost out."
         )
         found.append(Table("Saving against vocabulary size", caption, plot="curve"))
-    return [*found, _protected(report), _best_tokens(report)]
+    found += [_protected(report), _best_tokens(report)]
+    # Without a control, the reader must be told that quality is unknown.
+    kept_empty = () if report.evaluation else ("Quality",)
+    return [table for table in found if table.rows or table.plot or table.title in kept_empty]
 
 
 def _basis(section: sections.Figures) -> str:
@@ -180,16 +215,15 @@ def _size(report: Report) -> Table:
     if report.parameters:
         caption += f" Parameters: {_basis(report.parameters).lower()}"
         rows.append(_change("Parameters", report.parameters))
+    rows = [row for row in rows if row[-1].lstrip("-") != "0.0%"]
     return Table("Size", caption, ["Count", "Before", "After", "Saved"], rows)
 
 
-def _other_scripts(report: Report) -> list[Table]:
+def _other_scripts(report: Report) -> Table:
     growth = report.tokens.get("other_scripts", {})
     rows = [[name, f"{ratio:.2f}"] for name, ratio in growth.items() if ratio > 1]
-    if not rows:
-        return []
     caption = "Measured on one short, made-up request in each. Pruning lengthens scripts that the data lacks."
-    return [Table("Other scripts", caption, ["Script", "Tokens, as a multiple of the base's"], rows)]
+    return Table("Other scripts", caption, ["Script", "Tokens, as a multiple of the base's"], rows)
 
 
 def _sources(report: Report) -> Table:
@@ -210,7 +244,7 @@ def _protected(report: Report) -> Table:
         f"{_basis(report.protected)} A decision is one token, a copy is left as the base splits it, and structure "
         "and free text may fuse."
     )
-    return Table("What was protected", caption if rows else "Nothing.", ["Key", "Kind", "Why"], rows)
+    return Table("What was protected", caption, ["Key", "Kind", "Why"], rows)
 
 
 def _best_tokens(report: Report) -> Table:
@@ -221,4 +255,4 @@ def _best_tokens(report: Report) -> Table:
     caption = f"Uses are measured, and the cost saved is estimated, on {report.protected['data']}."
     caption += " A built folder lists them all, in vocabx_tokens.tsv."
     caption = f"{len(rows):,} of {len(report.new_tokens):,}. {caption}"
-    return Table("The best new tokens", caption if rows else "None.", ["Token", "Kind", "Uses", "Cost saved"], rows)
+    return Table("The best new tokens", caption, ["Token", "Kind", "Uses", "Cost saved"], rows)

@@ -1,4 +1,4 @@
-"""One run of `vocabx bench`, as a table."""
+"""The forecast, and each run of `vocabx bench`, as tables."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from vocabx_hf.publish.table import Table
-from vocabx_hf.report import sections
+from vocabx_hf.report import Report, sections
 
 _SPREADS = {
     "seconds_per_request": "Machine seconds a request",
@@ -17,11 +17,53 @@ _SPREADS = {
     "cost_per_1000_requests": "Cost per 1,000 requests",
 }
 _COUNTS = {"tokens_in": "Tokens in", "tokens_cached": "Of those, cached", "tokens_out": "Tokens out"}
+# Below this many parameters, a server's overhead counts for more than the roofline allows.
+_SMALL_MODEL = 2e9
+
+
+def forecast_table(report: Report) -> Table:
+    """Each pair is the control's figure, and then the adapted model's."""
+    assert report.deployment
+    header = ["At once", "Seconds to answer", "Requests a second", "Time saved"]
+    rows = []
+    for each in report.forecast:
+        seconds = f"{figure(each['control_seconds'])} → {figure(each['seconds'])}"
+        rates = f"{figure(each['control_requests_per_second'])} → {figure(each['requests_per_second'])}"
+        rows.append([f"{each['concurrency']}", seconds, rates, f"{each['time_saved']:.0f}%"])
+        if (before := each["control_per_month"]) is not None:
+            rows[-1].append(f"{figure(before)} → {figure(before - (each['saved_per_month'] or 0))}")
+    caption = (
+        "Estimated, in 16 bits with no prefix cache. For 8B models on an H100, times were mostly within 10%, and "
+        "savings within 3 points."
+    )
+    if report.deployment["shape"]["n_layer_parameters"] < _SMALL_MODEL:
+        caption += " A model this small may take twice as long."
+    if n_requests := report.deployment["requests_per_day"]:
+        header.append("Cost a month")
+        price = report.deployment["price_per_hour"]
+        caption += f" Costs are for {n_requests:,} requests a day, at {price:g} for each hour of work."
+    return Table(f"Forecast for one {gpu_name(report)}", caption, header, rows)
+
+
+def gpu_name(report: Report) -> str:
+    return _plain(report.forecast[0]["gpu"])
+
+
+def figure(value: float) -> str:
+    """
+    >>> figure(0.01234), figure(12345.6)
+    ('0.0123', '12,346')
+    """
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[^\w ,.-]", " ", name)
 
 
 def serving_title(run: sections.Serving) -> str:
     caching = {True: ", prefix caching on", False: ", prefix caching off", None: ""}[run["prefix_caching"]]
-    label = ", " + re.sub(r"[^\w ,.-]", " ", run["label"]) if run["label"] else ""
+    label = ", " + _plain(run["label"]) if run["label"] else ""
     speculation = ", with speculation" * run["speculation"]
     return f"{run['backend']}, batch size {run['batch_size']}{caching}{speculation}{label}"
 

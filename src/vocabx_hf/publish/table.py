@@ -17,4 +17,4 @@ class Table:
     plot: str = ""
 
     def is_numeric(self, column: int) -> bool:
-        return all(re.fullmatch(r"(?:[-+\d,.%() ]|to|e[-+])*", row[column]) for row in self.rows)
+        return all(re.fullmatch(r"(?:[-+\d,.%() →]|to|e[-+])*", row[column]) for row in self.rows)

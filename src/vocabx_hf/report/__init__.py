@@ -14,7 +14,9 @@ from typing import Any, NamedTuple
 from vocabx_hf.errors import VocabXError, first_line
 from vocabx_hf.folders import PRICES_FILE, REPORT_FILE, TOKENS_FILE
 from vocabx_hf.folders.writing import atomic_write
+from vocabx_hf.registry import CONTROL
 from vocabx_hf.report import sections
+from vocabx_hf.report.forecast import forecast
 
 FORMAT_VERSION = 1
 PASSING = ("better", "same")
@@ -53,6 +55,7 @@ class Report:
     evaluation: sections.Evaluation | None = None
     serving: list[sections.Serving] = field(default_factory=list)
     route: sections.Route | None = None
+    deployment: sections.Deployment | None = None
     warnings: list[str] = field(default_factory=list)
     new_tokens: list[ListedToken] = field(default_factory=list, repr=False)
     """Best first. Stored beside the report, as a table for people to read."""
@@ -74,6 +77,23 @@ class Report:
             return ""
         what = "answer tokens" if "assistant" in self.tokens["fields"] else "tokens"
         return "; 95% interval of the {} saved: {:.1%} to {:.1%}".format(what, *bounds)
+
+    @property
+    def written_tokens(self) -> sections.Pair:
+        """Those of the answers, or all of a plain text's."""
+        return self.tokens["fields"].get("assistant") or self.tokens["total"]
+
+    @property
+    def forecast(self) -> list[sections.Forecast]:
+        """Worked out when asked, so that it follows the tokens. Empty without the model's shape, or for plain text."""
+        if not self.deployment or "assistant" not in self.tokens["fields"] or self.options.get("method") == CONTROL:
+            return []
+        n_requests = self.tokens["requests"]
+        answer = {side: n / n_requests for side, n in _sides(self.written_tokens)}
+        prompt = {side: n / n_requests - answer[side] for side, n in _sides(self.tokens["total"])}
+        if self.evaluation:  # What the two models wrote counts for more than how the data splits.
+            answer["after"] = answer["before"] * (1 - saving(self.evaluation["generated_tokens"]))
+        return forecast(self.deployment, prompt, answer, self.rows["after"])
 
     @property
     def decision_keys(self) -> list[str]:
@@ -106,7 +126,8 @@ class Report:
 
     def to_dict(self) -> dict[str, Any]:
         stored = {item.name: getattr(self, item.name) for item in fields(self) if item.name != "new_tokens"}
-        absent = [key for key in ("evaluation", "route") if stored[key] is None]
+        stored["forecast"] = self.forecast
+        absent = [key for key in ("evaluation", "route", "deployment", "forecast") if not stored[key]]
         return {"format_version": FORMAT_VERSION, **{key: stored[key] for key in stored if key not in absent}}
 
     def save(self, folder: Path) -> None:
@@ -138,10 +159,10 @@ class Report:
 
 
 @functools.cache
-def _validator() -> Any:
+def _validator(kind: type = Report) -> Any:
     from pydantic import TypeAdapter
 
-    return TypeAdapter(Report)
+    return TypeAdapter(kind)
 
 
 def json_schema() -> dict[str, Any]:
@@ -149,8 +170,13 @@ def json_schema() -> dict[str, Any]:
     schema = _validator().json_schema()
     del schema["properties"]["new_tokens"], schema["$defs"]["ListedToken"]
     schema["properties"] = {"format_version": {"const": FORMAT_VERSION}, **schema["properties"]}
+    schema["properties"]["forecast"] = {"type": "array", "items": _validator(sections.Forecast).json_schema()}
     schema["required"].insert(0, "format_version")
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema, "title": REPORT_FILE}
+
+
+def _sides(pair: sections.Pair) -> list[tuple[str, int]]:
+    return [("before", pair["before"]), ("after", pair["after"])]
 
 
 def saving(pair: Mapping[str, Any]) -> float:

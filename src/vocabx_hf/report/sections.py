@@ -223,6 +223,30 @@ class Money(TypedDict):
     payback_days: float | None
 
 
+class Deployment(TypedDict):
+    """What the forecast assumes."""
+
+    shape: dict[str, Any]
+    gpu: dict[str, Any]
+    price_per_hour: float | None
+    requests_per_day: int | None
+
+
+class Forecast(TypedDict):
+    """Serving with so many requests at once. `time_saved` is in percent, and the seconds are to a whole answer."""
+
+    basis: Literal["estimated"]
+    gpu: str
+    concurrency: int
+    time_saved: float
+    control_seconds: float
+    seconds: float
+    control_requests_per_second: float
+    requests_per_second: float
+    control_per_month: float | None
+    saved_per_month: float | None
+
+
 class Serving(Figures):
     """One run of `vocabx bench`."""
 

@@ -37,7 +37,7 @@ def measure_drift(report: Report, tokenizer: FastTokenizer, examples: Iterable[A
     documents = list(map(Renderer(tokenizer).render, islice(examples, MAX_EXAMPLES)))
     if not documents:
         raise VocabXError("The data is empty. Pass at least one example.")
-    earlier = _saving(report)
+    earlier = saving(report.written_tokens)
     _measure(report, tokenizer.backend_tokenizer, documents)
     labels, keys = _without_tokens(report, tokenizer, documents)
     report.warnings = [warning for warning in report.warnings if not warning.startswith(_START)]
@@ -49,13 +49,15 @@ def measure_drift(report: Report, tokenizer: FastTokenizer, examples: Iterable[A
             quoting.append(
                 f"These {kind} have no token: {', '.join(names[:_N_NAMED])}{', …' * (len(names) > _N_NAMED)}."
             )
-    if earlier - _saving(report) > _NOTABLE_LOSS:
-        report.warnings.append(f"{_START}the vocabulary saves {_saving(report):.0%}, where it saved {earlier:.0%}.")
+    now = saving(report.written_tokens)
+    if earlier - now > _NOTABLE_LOSS:
+        report.warnings.append(f"{_START}the vocabulary saves {now:.0%}, where it saved {earlier:.0%}.")
     return quoting
 
 
-def _saving(report: Report) -> float:
-    return saving(report.tokens["fields"].get("assistant") or report.tokens["total"])
+def is_of_new_data(report: Report) -> bool:
+    """Whether `measure_drift` could count the tokens."""
+    return not report.tokens["data"].endswith(_EARLIER)
 
 
 def _measure(report: Report, new: Tokenizer, documents: Sequence[Document]) -> None:
@@ -72,6 +74,7 @@ def _measure(report: Report, new: Tokenizer, documents: Sequence[Document]) -> N
         "total": _pair(before.total(), after.total()),
         "fields": {role: _pair(before[role], after[role]) for role in ROLES if before[role]},
     })  # fmt: skip
+    report.tokens.pop("remaining", None)
     stored: dict[str, Any] = report.cost["prices"]
     prices, scale = Prices(**stored), 1000 / len(documents)
     costs = _pair(cost(before, prices) * scale, cost(after, prices, report.cost["head_factor"] or 1) * scale)

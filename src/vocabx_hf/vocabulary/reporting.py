@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -16,12 +17,13 @@ from vocabx_hf.options import VocabXConfig
 from vocabx_hf.prices import ROLES, ModelShape, cost, head_factor
 from vocabx_hf.registry import CONTROL
 from vocabx_hf.report import ListedToken, Report, saving, sections, visible
+from vocabx_hf.report.forecast import deployment_of
 from vocabx_hf.tokenizer.checks import split_text
 from vocabx_hf.tokenizer.loading import describe_base, untruncated
 from vocabx_hf.tokenizer.manifest import manifest_of
 from vocabx_hf.vocabulary.learner import LearnedVocabulary
 from vocabx_hf.vocabulary.methods.interface import MINERS
-from vocabx_hf.vocabulary.remaining import remaining_shares
+from vocabx_hf.vocabulary.remaining import is_all_labels, remaining_shares
 from vocabx_hf.vocabulary.sample_answer import sample_answer
 from vocabx_hf.vocabulary.scripts import growth_by_script
 from vocabx_hf.vocabulary.token_counts import BaseEncoder, TokenCounts, count_tokens, saving_interval
@@ -82,9 +84,7 @@ class Reporter:
                 "encoder": self.learned.selection.encoder if self.learned.selection else "base",
                 "by_own_encoder": n_own,
                 "saving_interval": saving_interval(counts.generated),
-                "remaining": remaining_shares(
-                    list(documents[:_N_EXPLAINED]), untruncated(backend), self.learned.protections
-                ),
+                "remaining": self._remaining,
                 "other_scripts": growth_by_script(source.tokenizer, backend),
                 "image_tokens": n_image_tokens,
             },
@@ -103,8 +103,14 @@ class Reporter:
                 **_pair(self.shape.n_parameters(self.shape.n_head_rows), self.shape.n_parameters(vocab_size)),
             },
             warnings=self._warnings(counts, data, n_own),
+            deployment=deployment_of(self.shape),
             new_tokens=listed,
         )  # fmt: skip
+
+    @cached_property
+    def _remaining(self) -> dict[str, float]:
+        documents = list(self.base_encoder.documents[:_N_EXPLAINED])
+        return remaining_shares(documents, untruncated(self.new.backend_tokenizer), self.learned.protections)
 
     def _costs(self, counts: TokenCounts, n_requests: int, data: str) -> tuple[sections.Cost, dict[str, float]]:
         """The cost section, and each source's saving as a share of the cost before."""
@@ -181,7 +187,9 @@ class Reporter:
         saved = saving(_pair(counts.before[written], counts.after[written]))
         if -_LOSS <= saved < _LITTLE:
             rules, n_examples = self.config.rules, len(self.corpus.learning)
-            if n_examples < 4 * rules.min_examples:
+            if is_all_labels(self._remaining):
+                cause = "Each label is one token already, so nothing is left to fuse."
+            elif n_examples < 4 * rules.min_examples:
                 cause = (
                     f"A new token must occur in {rules.min_examples} examples, and there are {n_examples:,}. Add data."
                 )

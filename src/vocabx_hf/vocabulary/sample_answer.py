@@ -20,7 +20,7 @@ _MAX_CHARACTERS = 600
 def sample_answer(documents: Sequence[Document], new: Any, new_ids: Collection[int], protections: Protections) -> str:
     """What stays is published anyway: the new tokens, the keys and the decisions. Marks stay too."""
     answers = [
-        protections.scanner.added.sub("", document.text[start : min(end, start + 4 * _MAX_CHARACTERS)])
+        protections.scanner.added.sub("", document.text[start : min(end, start + 4 * _MAX_CHARACTERS)]).lstrip("\n")
         for document in documents
         for start, end in document.answers()[-1:] or [(0, _MAX_CHARACTERS // 2)] * document.is_plain
     ]

@@ -1,4 +1,4 @@
-"""What a measured saving of time is worth."""
+"""What a saving of time is worth."""
 
 from __future__ import annotations
 
@@ -29,12 +29,12 @@ class Tariff:
         training = None if self.training_hours is None else self.training_hours * self.price_per_hour
         return {
             "requests_per_day": self.requests_per_day,
-            "control_per_month": _rounded(per_day * DAYS_A_MONTH),
-            "saved_per_month": _rounded(saved * DAYS_A_MONTH),
-            "training_cost": None if training is None else _rounded(training),
-            "payback_days": _rounded(training / saved) if training is not None and saved > 0 else None,
+            "control_per_month": rounded(per_day * DAYS_A_MONTH),
+            "saved_per_month": rounded(saved * DAYS_A_MONTH),
+            "training_cost": None if training is None else rounded(training),
+            "payback_days": rounded(training / saved) if training is not None and saved > 0 else None,
         }
 
 
-def _rounded(value: float) -> float:
+def rounded(value: float) -> float:
     return float(f"{value:.4g}")
