@@ -24,7 +24,7 @@ from vocabx_hf.measure.backends.sizing import cache_bytes, context_length
 from vocabx_hf.measure.bench import Bench, Case
 from vocabx_hf.publish.serving_tables import serving_table
 from vocabx_hf.report import Report, json_schema
-from vocabx_hf.report.money import Tariff
+from vocabx_hf.report.forecast import Tariff
 
 ROWS = toys.tickets(12, seed=1)
 ANSWERS = {row["messages"][1]["content"]: row["messages"][2]["content"] for row in ROWS}
@@ -340,3 +340,13 @@ def test_training_further_clears_what_was_measured_on_the_old_weights(bench, ser
     bench(*on(served))
     sft(str(folder), None, ROWS, config(tmp_path / "more"), callbacks=[VocabXCallback()]).train()
     assert (len(stored(folder)), stored(tmp_path / "more")) == (1, [])
+
+
+def test_timing_two_adapted_models_leaves_the_folder_alone_and_calls_neither_a_control(
+    vocabx, adapted_folder, data_file, tmp_path, bench_in_process
+):
+    folder = shutil.copytree(adapted_folder, tmp_path / "second")
+    flags = ("--data", data_file, "--requests", 1, "--repeats", 1, "--max-tokens", 2)
+    code, out, _ = vocabx("bench", "--control", adapted_folder, "--adapted", folder, *flags)
+    assert (code, "Baseline" in out, "control" in out.lower()) == (0, True, False)
+    assert toys.contents(folder) == toys.contents(adapted_folder)

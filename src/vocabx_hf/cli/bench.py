@@ -14,8 +14,9 @@ from vocabx_hf.cli.printing import print_table
 from vocabx_hf.errors import VocabXError
 from vocabx_hf.folders.guards import claimed
 from vocabx_hf.measure.backends import Engine, Workload
+from vocabx_hf.progress import warn
 from vocabx_hf.report import Report, sections
-from vocabx_hf.report.money import Tariff
+from vocabx_hf.report.forecast import Tariff
 
 Address = Annotated[str | None, typer.Option(help="An OpenAI-compatible server. Its key is read from VOCABX_API_KEY.")]
 
@@ -70,6 +71,9 @@ def bench(
     n_sent = sum(repeats * size * math.ceil(requests / size) for size in sizes)
     workload = Workload([case.request for case in cases[:n_sent]], max(sizes))
     special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
+    is_baseline = _is_adapted(base)
+    if is_baseline:
+        warn("the folder's report is left as it was: both models are adapted, so neither is a control.")
     results = []
     with ExitStack() as stack:
         stack.enter_context(claimed(adapted))
@@ -88,11 +92,19 @@ def bench(
             finally:
                 if run.turns:
                     results.append(run.summary(report, engine, tariff))
-                    _store(report, results[-1], adapted)
+                    _store(None if is_baseline else report, results[-1], adapted)
             # The next size goes on to examples that no cache has seen.
             n_used = len(run.turns) * size % len(cases)
             cases = cases[n_used:] + cases[:n_used]
-    _print(results, as_json)
+    _print(results, as_json, "baseline" if is_baseline else "control")
+
+
+def _is_adapted(name: str) -> bool:
+    """Only a folder can tell. Any other name may be one that a server alone knows."""
+    from vocabx_hf.tokenizer.loading import load_tokenizer
+    from vocabx_hf.tokenizer.manifest import is_adapted
+
+    return Path(name, "tokenizer.json").is_file() and is_adapted(load_tokenizer(name))
 
 
 def _engine(backend: str | None, url: str | None, speculate: bool, prefix_caching: bool, batch_size: int) -> Engine:
@@ -129,11 +141,11 @@ def _store(report: Report | None, result: sections.Serving, folder: Path) -> Non
         print(f"The {result['data']} that had finished are kept in the report of {folder}.", file=sys.stderr)
 
 
-def _print(results: list[sections.Serving], as_json: bool) -> None:
+def _print(results: list[sections.Serving], as_json: bool, other: str) -> None:
     from vocabx_hf.publish.serving_tables import serving_table
 
     if as_json:
         print(json.dumps(results, indent=2))
     else:
         for result in results:
-            print_table(serving_table(result))
+            print_table(serving_table(result, other))

@@ -70,6 +70,8 @@ def demo(
             judged = HeldOut(held_out, range(len(held_out)))
             judge_against_control(job, learn, draft, answers, judged, cap, Judging(margin=_MARGIN), output, overwrite)
             report = _with_timing(draft, control_folder(output), held_out)
+        elif control is None:
+            print("A control would take this machine past ten minutes, so there is no verdict. --control trains one.")
     if not as_json and report.quality:
         answer, quality = answers[0], report.quality
         print(f"\nA held-out request:\n{held_out[0].texts()[-2]}\n")

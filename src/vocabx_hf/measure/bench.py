@@ -20,7 +20,7 @@ from vocabx_hf.measure.scoring import Answer, score
 from vocabx_hf.prices import Prices, cost, head_factor
 from vocabx_hf.progress import track
 from vocabx_hf.report import Report, sections
-from vocabx_hf.report.money import Tariff
+from vocabx_hf.report.forecast import Tariff
 from vocabx_hf.tokenizer.patterns import trie
 
 MODELS = ("control", "adapted")

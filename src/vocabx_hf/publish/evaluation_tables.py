@@ -9,6 +9,8 @@ from vocabx_hf.report import CHECKS, change, printable, sections
 
 # The largest losses come first, and the JSON has the rest.
 _N_ROWS = 10
+# More of these is neither better nor worse.
+_WITHOUT_FLIPS = ("length", "variety")
 
 
 def verdict_sentence(result: sections.Evaluation) -> str:
@@ -45,7 +47,7 @@ def _metrics(result: sections.Evaluation) -> Table:
             f"{each['control']:.1f}",
             f"{each['adapted']:.1f}",
             "{} ({} to {})".format(*map(_signed, (each["difference"], *each["interval"]))),
-            f"+{each['wins']:,} -{each['losses']:,}" if "wins" in each else "",
+            f"+{each['wins']:,} -{each['losses']:,}" if "wins" in each and each["metric"] not in _WITHOUT_FLIPS else "",
             each["verdict"],
         ]
         for each in result["metrics"]

@@ -99,7 +99,7 @@ def _less_time(report: Report) -> list[Headline]:
             return [_saved(run["time_saved"]["median"], "less time", f"{seconds}; {basis}"), *money]
     for row in report.forecast:
         if row["concurrency"] == USUAL_CONCURRENCY:
-            seconds = f"{figure(row['seconds'])} s to an answer, for a control's {figure(row['control_seconds'])}"
+            seconds = f"{figure(row['seconds'])} s to an answer, for the base's {figure(row['control_seconds'])}"
             basis = f"estimated for one {gpu_name(report)}, with {row['concurrency']} requests at once"
             return [_saved(row["time_saved"] / 100, "less time", f"{seconds}; {basis}"), *_less_money(row, basis)]
     return [_saved(saving(report.cost["per_1000_requests"]), "less cost", f"estimated on {report.cost['data']}")]
@@ -109,7 +109,7 @@ def _less_money(money: Mapping[str, Any], basis: str) -> list[Headline]:
     if (saved := money.get("saved_per_month")) is None:
         return []
     label = "less a month" if saved >= 0 else "more a month"
-    return [(figure(abs(saved)), label, f"a control would cost {figure(money['control_per_month'])}; {basis}")]
+    return [(figure(abs(saved)), label, f"the base would cost {figure(money['control_per_month'])}; {basis}")]
 
 
 def example_lines(report: Report) -> dict[str, list[list[str]]]:

@@ -68,7 +68,8 @@ def serving_title(run: sections.Serving) -> str:
     return f"{run['backend']}, batch size {run['batch_size']}{caching}{speculation}{label}"
 
 
-def serving_table(run: sections.Serving) -> Table:
+def serving_table(run: sections.Serving, other: str = "control") -> Table:
+    """`other` is what to call the model that the adapted one is set beside."""
     models: Sequence[Mapping[str, Any]] = run["control"], run["adapted"]
     rows = [[label, *(_spread(model[name], ".3g") for model in models)] for name, label in _SPREADS.items()]
     rows += [[label, *(_count(model[name]) for model in models)] for name, label in _COUNTS.items()]
@@ -79,10 +80,11 @@ def serving_table(run: sections.Serving) -> Table:
     for name in ("truncated", "empty", "failed"):
         rows.append([f"{name.capitalize()} answers", *(f"{model['outcomes'][name]:,}" for model in models)])
     rows = [row for row in rows if any(row[1:])]
-    return Table(f"Serving: {serving_title(run)}", _caption(run), ["Measure", "Control", "Adapted"], rows)
+    header = ["Measure", other.capitalize(), "Adapted"]
+    return Table(f"Serving: {serving_title(run)}", _caption(run, other), header, rows)
 
 
-def _caption(run: sections.Serving) -> str:
+def _caption(run: sections.Serving, other: str) -> str:
     engine = run["adapted"]["engine"]
     where = f" ({engine['device']}, {engine['dtype']}, version {engine['version']})" if engine else ""
     sentences = [f"Measured on {run['data']}{where}; ranges are over repeats."]
@@ -95,7 +97,7 @@ def _caption(run: sections.Serving) -> str:
     if run["price_per_hour"]:
         sentences.append(f"Costs are at {run['price_per_hour']:g} an hour.")
     if money := run.get("money"):
-        sentences += _money(money)
+        sentences += _money(money, other)
     if run["prices"]:
         sentences.append(
             f"An answer token costs {run['prices']['assistant']:.1f} prompt tokens here, at which the estimated "
@@ -114,10 +116,10 @@ def miscount_warning(run: sections.Serving) -> str:
     )
 
 
-def _money(money: sections.Money) -> list[str]:
+def _money(money: sections.Money, other: str) -> list[str]:
     saved, cost, days = money["saved_per_month"], money["training_cost"], money["payback_days"]
     traffic = (
-        f"At {money['requests_per_day']:,} requests a day, the control would cost {money['control_per_month']:,.2f} a "
+        f"At {money['requests_per_day']:,} requests a day, the {other} would cost {money['control_per_month']:,.2f} a "
         f"month, and the adapted model {abs(saved):,.2f} {'less' if saved > 0 else 'more'}."
     )
     if cost is None:

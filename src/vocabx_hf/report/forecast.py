@@ -1,4 +1,4 @@
-"""Forecast the time that serving takes on one GPU, by a roofline with no constant fitted to timings.
+"""The time that serving takes on one GPU, by a roofline with no constant fitted to timings, and what time costs.
 
 The server batches continuously, holds the weights and the KV cache in 16 bits, and caches no prefix. Every layer is
 taken to attend to the whole context.
@@ -14,12 +14,12 @@ from typing import NamedTuple
 from vocabx_hf.errors import VocabXError
 from vocabx_hf.prices import ModelShape, Prices
 from vocabx_hf.report import sections
-from vocabx_hf.report.money import Tariff, rounded
 
 CONCURRENCIES = (1, 16, 128)
 # A lightly loaded server. Headlines and prices are for this many requests at once.
 USUAL_CONCURRENCY = 16
 DEFAULT_GPU = "h100"
+DAYS_A_MONTH = 30
 
 # What good kernels reach of a card's rated bandwidth.
 _BANDWIDTH_SHARE = 0.8
@@ -91,7 +91,7 @@ class Roofline:
         step = self._step_seconds(concurrency, _USUAL_CONTEXT)
         headless = Roofline(self.shape, self.gpu, 0)._step_seconds(concurrency, _USUAL_CONTEXT)
         unit = concurrency * self._prompt_token_seconds
-        return Prices(assistant=rounded(step / unit), head_row=rounded((step - headless) / self.vocab_size / unit))
+        return Prices(assistant=_rounded(step / unit), head_row=_rounded((step - headless) / self.vocab_size / unit))
 
     @property
     def _prompt_token_seconds(self) -> float:
@@ -120,6 +120,37 @@ class Roofline:
         return n_free_values // (n_tokens * self.shape.n_cached_values)
 
 
+@dataclass(frozen=True)
+class Tariff:
+    price_per_hour: float | None = None
+    requests_per_day: int | None = None
+    training_hours: float | None = None
+
+    def money(self, control_seconds: float, share_saved: float) -> sections.Money | None:
+        """From the control's time for one request. The hardware is taken to be paid for only while it works.
+
+        >>> money = Tariff(2.0, 36_000, training_hours=3).money(0.5, 0.6)
+        >>> money["control_per_month"], money["saved_per_month"], money["payback_days"]
+        (300.0, 180.0, 1.0)
+        """
+        if not (self.price_per_hour and self.requests_per_day):
+            return None
+        per_day = self.requests_per_day * control_seconds / 3600 * self.price_per_hour
+        saved = per_day * share_saved
+        training = None if self.training_hours is None else self.training_hours * self.price_per_hour
+        return {
+            "requests_per_day": self.requests_per_day,
+            "control_per_month": _rounded(per_day * DAYS_A_MONTH),
+            "saved_per_month": _rounded(saved * DAYS_A_MONTH),
+            "training_cost": None if training is None else _rounded(training),
+            "payback_days": _rounded(training / saved) if training is not None and saved > 0 else None,
+        }
+
+
+def _rounded(value: float) -> float:
+    return float(f"{value:.4g}")
+
+
 def deployment_of(shape: ModelShape | None) -> sections.Deployment | None:
     """Until the user says otherwise, the commonest card and no prices."""
     if shape is None:
@@ -146,10 +177,10 @@ def forecast(
                 "gpu": gpu.name,
                 "concurrency": concurrency,
                 "time_saved": round(100 * (1 - after / before), 1),
-                "control_seconds": rounded(before),
-                "seconds": rounded(after),
-                "control_requests_per_second": rounded(concurrency / before),
-                "requests_per_second": rounded(concurrency / after),
+                "control_seconds": _rounded(before),
+                "seconds": _rounded(after),
+                "control_requests_per_second": _rounded(concurrency / before),
+                "requests_per_second": _rounded(concurrency / after),
                 "control_per_month": money["control_per_month"] if money else None,
                 "saved_per_month": money["saved_per_month"] if money else None,
             }
