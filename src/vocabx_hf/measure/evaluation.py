@@ -189,7 +189,8 @@ def _paired(
 
 
 def _weights_of(report: Report) -> str:
-    return stored_digest(report) or report.fingerprint
+    """An adapter's report has no digest, but any further training adds to its time."""
+    return stored_digest(report) or f"{report.fingerprint}-{report.cost.get('training_seconds')}"
 
 
 def _judge_and_store(

@@ -104,8 +104,8 @@ def next_step(result: sections.Evaluation, report: Report | None) -> str:
 
 def _cure(result: sections.Evaluation, report: Report | None) -> str:
     failed = [each for each in result["metrics"] if each["verdict"] == "worse"]
-    n_lost = max(each.get("losses", 0) - each.get("wins", 0) for each in failed)
-    if result["unfinished"]["after"] - result["unfinished"]["before"] > max(n_lost, 0) / 2:
+    n_lost = max([0, *(each.get("losses", 0) - each.get("wins", 0) for each in failed)])
+    if result["unfinished"]["after"] - result["unfinished"]["before"] > n_lost / 2:
         return "Much of the loss is in answers that do not stop. Train for another epoch."
     if any(each["metric"].startswith("call_tags") for each in failed):
         return "The calls lack their tags. Check that both models were trained with the same chat template and data."

@@ -31,7 +31,7 @@ class AnswerPairs:
     against: Literal["control", "baseline"]
     """A baseline is another adapted model."""
     weights: str | None
-    """The digest of the adapted model's, or else of its vocabulary. None if it has no report."""
+    """What names the adapted model's weights. None if it has no report."""
 
     @property
     def data_digest(self) -> str:
