@@ -179,7 +179,13 @@ def _cost(report: Report) -> Table:
     if cost["head_factor"] is None:
         caption += " The model's config was not at hand, so the smaller head is not counted."
     rows = [_change("All", pair)]
-    if on_system is not None:
+    if on_prompts := cost.get("learn_prompts_saving_per_1000_requests"):
+        rows.append(_change("At best, with learn_prompts=True", {**pair, "after": pair["after"] - on_prompts}))
+        caption += (
+            " No token was learnt from the prompts. learn_prompts=True would fuse their fixed part, which then is in"
+            " the tokenizer for all to read, and cannot be edited without harm. Prefix caching saves as much."
+        )
+    elif on_system is not None:
         rows.append(
             _change("With no saving on the fixed part of the prompt", {**pair, "after": pair["after"] + on_system})
         )

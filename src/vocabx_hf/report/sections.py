@@ -59,6 +59,7 @@ class Cost(Figures):
     head_factor: float | None
     per_1000_requests: Pair
     fixed_system_saving_per_1000_requests: float | None
+    learn_prompts_saving_per_1000_requests: NotRequired[float]
     training_seconds: NotRequired[float]
 
 

@@ -136,6 +136,9 @@ class Reporter:
             "per_1000_requests": _pair(round(before * scale), round(after * scale)),
             "fixed_system_saving_per_1000_requests": round(saved["fixed_system"] * scale) if fixed else None,
         }
+        if fixed and self.config.rules.is_for_training and not self.config.learn_prompts:
+            left = sum(counts.after[role] * prices.of(role) for role in fixed)
+            section["learn_prompts_saving_per_1000_requests"] = round(left * scale)
         return section, {name: round(value / (before or 1), 5) for name, value in saved.items()}
 
     def _curve(self, sources: dict[str, float]) -> list[list[float]]:

@@ -20,7 +20,7 @@ SIZE_MULTIPLE = 64
 
 @dataclass(frozen=True)
 class SearchSettings:
-    """Settings that users need not know of. The benchmarks' ablations and the tests change them."""
+    """Settings that users need not know of. The tests change them."""
 
     miners: tuple[str, ...] = MINERS
     mined_bytes: int = 64 << 20
