@@ -155,8 +155,8 @@ def test_without_torch_build_works_and_adapt_names_the_extra(job, tmp_path):
 def test_a_failure_after_training_keeps_the_trained_model(error, vocabx, job, tmp_path, monkeypatch):
     monkeypatch.setattr("vocabx_hf.training.recipes.adapt.measure_quality", Mock(side_effect=error))
     held_out = toys.write_examples(tmp_path / "test.jsonl", toys.tickets(2, seed=1))
-    code, _, err = vocabx("adapt", *job, "--eval-data", held_out, "-o", tmp_path / "out")
-    (kept,) = tmp_path.glob("*out*")
+    code, _, err = vocabx("adapt", *job, "--eval-data", held_out, "-o", tmp_path / "out", "--own-answers", "false")
+    (kept,) = (path.parent for path in tmp_path.glob("*out*/model.safetensors"))
     assert (code, str(kept) in err) == (2, True)
     assert_valid(kept)
 

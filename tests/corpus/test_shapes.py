@@ -10,7 +10,8 @@ from trainers import config, sft
 from vocabx_hf import VocabXCallback, VocabXError
 from vocabx_hf.corpus.reading.sources import Source
 from vocabx_hf.corpus.rendering.render import Renderer
-from vocabx_hf.training.labels import tokenize_examples
+from vocabx_hf.corpus.seen import SeenPrompts
+from vocabx_hf.training.labels import labelled_ids, tokenize_examples
 
 END = "<|im_end|>"
 
@@ -303,6 +304,37 @@ def test_a_label_that_may_name_a_class_drops_no_row(tmp_path):
         with pytest.raises(VocabXError, match="kto_tag"):
             read(tmp_path, rows, skip_bad_rows=skips)
     assert len(read(tmp_path, rows, columns={"prompt": "prompt", "completion": "completion"})) == len(rows)
+
+
+@pytest.mark.parametrize(
+    "row",
+    [{"messages": [ASK, BAD]}, SHAPES["ShareGPT"][0], {"instruction": "Ask?", "output": "BAD"}],
+    ids=["messages", "ShareGPT", "Alpaca"],
+)
+def test_a_false_label_stops_the_run_beside_an_answer_of_any_shape(row, tmp_path):
+    with pytest.raises(VocabXError, match="kto_tag"):
+        read(tmp_path, [{**row, "label": True}, {**row, "label": False}])
+
+
+@pytest.mark.parametrize("column", ["contents", "input", "system_instruction"])
+def test_a_spare_column_with_a_hosted_formats_name_is_only_spare(column):
+    assert toys.parsed([{"messages": [ASK, REPLY], column: ["one page", "another"]}])[0].to_row()["messages"] == [
+        ASK,
+        REPLY,
+    ]
+
+
+def test_a_long_chat_is_rendered_a_few_times_and_not_once_for_each_turn(monkeypatch):
+    def n_messages_rendered(n_exchanges):
+        tokenizer, rendered = toys.tokenizer(), []
+        stock = tokenizer.apply_chat_template
+        monkeypatch.setattr(tokenizer, "apply_chat_template", lambda m, **k: rendered.extend(m) or stock(m, **k))
+        (chat,), renderer = toys.parsed([{"messages": [ASK, REPLY] * n_exchanges}]), Renderer(tokenizer)
+        SeenPrompts.of([chat], renderer)
+        labelled_ids(chat, tokenizer, renderer)
+        return len(rendered)
+
+    assert 0 < n_messages_rendered(320) < 10 * n_messages_rendered(40)
 
 
 @pytest.mark.parametrize(

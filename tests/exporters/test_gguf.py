@@ -92,7 +92,8 @@ def test_without_data_only_a_model_that_was_trained_on_llama_cpps_split_is_writt
     export, vocabx, base_folder, data_file, tmp_path
 ):
     assert (export(data=())[0], (tmp_path / "out").exists()) == (2, False)
-    assert vocabx("adapt", "--model", base_folder, "--data", data_file, "-o", tmp_path / "m", "--epochs", 0.1)[0] == 0
+    words = ("adapt", "--model", base_folder, "--data", data_file, "--own-answers", "false", "--batch-size", 4)
+    assert vocabx(*words, "-o", tmp_path / "m")[0] == 0
     assert export(folder=tmp_path / "m", data=())[0] == 0
     types = gguf.GGUFReader(tmp_path / "out" / "model.gguf").fields["tokenizer.ggml.token_type"].contents()
     assert gguf.TokenType.USER_DEFINED not in types

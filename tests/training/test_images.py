@@ -101,6 +101,25 @@ def test_the_callback_trains_the_new_rows_at_their_own_rate_and_scores_with_the_
     assert_sees(tmp_path)
 
 
+def test_prose_about_images_takes_two_stages(base, tmp_path):
+    words = ["parser", "value", "option", "string", "help", "action"]
+    rows = [
+        {
+            "images": [example(i)[0]],
+            "prompt": [{"role": "user", "content": "Which?"}],
+            "completion": [
+                {"role": "assistant", "content": f"It is a {words[i % 6]} that has a {words[i // 6]} in it"}
+            ],
+        }
+        for i in range(24)
+    ]
+    sft(
+        str(base), None, rows, config(tmp_path / "out", max_length=None), callbacks=[VocabXCallback(own_answers=True)]
+    ).train()
+    assert_sees(tmp_path / "out")
+    assert stored_report(str(tmp_path / "out")).evaluation
+
+
 def test_the_commands_use_the_images_or_refuse(base, base_folder, vocabx, tmp_path, bench_in_process):
     rows = []
     for i, (image, answer) in enumerate(map(example, range(40))):

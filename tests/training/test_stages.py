@@ -10,7 +10,7 @@ import toys
 from datasets import Dataset
 from peft import LoraConfig
 from trainers import config, sft
-from transformers import AutoModelForCausalLM, AutoTokenizer, EarlyStoppingCallback
+from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig, EarlyStoppingCallback
 from trl import SFTTrainer
 
 from vocabx_hf import VocabXCallback, VocabXError
@@ -134,6 +134,18 @@ def test_a_run_that_is_killed_in_any_stage_resumes_to_the_same_weights_and_answe
     assert [path.name for path in (tmp_path / "out-vocabx" / "unfinished").glob("checkpoint-*")] == ["checkpoint-2"]
     torch.testing.assert_close(run("out", resume=True), whole, rtol=0, atol=0)
     assert len(asked) == len(set(asked)) > 16
+
+
+def test_qlora_takes_two_stages_and_exports_both(tmp_path):
+    pytest.importorskip("bitsandbytes")
+    tokenizer = toys.tokenizer()
+    toys.model(tokenizer, hidden_size=64, intermediate_size=64, head_dim=32).save_pretrained(tmp_path / "base")
+    args = config(tmp_path / "out", model_init_kwargs={"quantization_config": BitsAndBytesConfig(load_in_4bit=True)})
+    lora = LoraConfig(r=4, target_modules=["q_proj"])
+    sft(str(tmp_path / "base"), tokenizer, ROWS[:40], args, callbacks=[VocabXCallback()], peft_config=lora).train()
+    assert_valid(tmp_path / "out")
+    assert_valid(tmp_path / "out-control")
+    assert stored_report(str(tmp_path / "out")).evaluation
 
 
 def test_a_users_own_model_beside_the_output_stays(base_folder, tmp_path):

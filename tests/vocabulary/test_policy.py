@@ -1,5 +1,6 @@
 """Each admission rule has a switch, and the guarantees have none."""
 
+import html
 import json
 import random
 import re
@@ -9,6 +10,7 @@ import real
 import toys
 
 from vocabx_hf import VocabXError, VocabXTokenizerTrainer
+from vocabx_hf.publish.rendering import write_report
 from vocabx_hf.publish.verify import assert_valid
 from vocabx_hf.report import saving
 from vocabx_hf.tokenizer.checks import split_text
@@ -264,3 +266,32 @@ def test_phrases_inside_clauses_without_spaces_fuse_and_the_rest_keeps_the_bases
     assert not [token for token in report.new_tokens if "小明" in token.text]
     new.save_pretrained(tmp_path)
     assert_valid(tmp_path)
+
+
+@pytest.mark.parametrize(("own_answers", "is_fused"), [("auto", True), (False, False)])
+def test_on_peoples_wording_only_a_phrase_that_its_first_word_foretells_is_fused(own_answers, is_fused):
+    rng, words = random.Random(0), ["parser", "value", "option", "string", "help", "action", "file", "list", "group"]
+    endings = ["is not here", "was read twice", "has no name", "can be used"]
+
+    def answer():
+        middle = " ".join(rng.choices(words, k=5))
+        return f"{rng.choice(words)} which {rng.choice(endings)} {middle} according to plan {rng.choice(words)}"
+
+    texts = new_texts([toys.chat(f"Say {i}", answer()) for i in range(400)], own_answers=own_answers)
+    assert "according to plan" in texts
+    assert ("which was read twice" in texts) == is_fused
+
+
+def test_a_system_prompt_is_in_no_token_unless_asked_and_the_report_says_what_that_would_save(tmp_path):
+    system = "You route messages for the bank. Never mention the unreleased overdraft plan."
+    rows = [
+        toys.chat(f"Card {i} is lost.", json.dumps({"queue": ("cards", "loans")[i % 2]}), system) for i in range(200)
+    ]
+    (new, report), (_, asked) = learn(rows), learn(rows, learn_prompts=True)
+    new.save_pretrained(tmp_path)
+    write_report(report, tmp_path)
+    assert split_text(new, system) == split_text(toys.tokenizer(), system)
+    assert not any(b"overdraft" in data for data in toys.contents(tmp_path).values())
+    assert "learn_prompts=True" in html.unescape((tmp_path / "README.md").read_text())
+    saved = report.cost["per_1000_requests"]["after"] - asked.cost["per_1000_requests"]["after"]
+    assert saved == pytest.approx(report.cost["learn_prompts_saving_per_1000_requests"], rel=0.35)

@@ -93,6 +93,8 @@ def choice_at(place: str, answers: Sequence[str]) -> Choice | None:
     before = regex.compile(patterns.get(place) or regex.escape(place) + r"[ '\"]*")
     found = ((number, answer, match) for number, answer in enumerate(answers) for match in before.finditer(answer))
     labels = _phrases(_Label(answer, number, match.end()) for number, answer, match in found)
+    if not _is_closed(labels):  # Other words run on from the value.
+        labels = [label._replace(text=label.text.split()[0]) for label in labels]
     return _choice(labels, [], place) if labels else None
 
 
@@ -206,7 +208,8 @@ class _Search:
         if is_heading or not (is_template or (is_opened and is_closed_by_mark and is_varied)):
             return False
         ends_answer = mostly(not _WORDS.search(label.after) for label in labels)
-        is_identifier = mostly(_IDENTIFIER.search(label.text) and not label.before.strip() for label in labels)
+        is_first = mostly(not label.before.strip() for label in labels)
+        is_identifier = is_first and mostly(_IDENTIFIER.search(label.text) for label in labels)
         if is_template and (starts_answer or ends_answer) and (is_opened or is_closed_by_mark or is_identifier):
             return True
 
@@ -221,6 +224,8 @@ class _Search:
             tuple(unit[1] is None and unit[0] for unit in _UNIT.finditer(each.after))[:8] for each in labels
         )
         following = [label.after[:24] if is_closed_by_mark else " ".join(label.after.split()[:1]) for label in labels]
+        if not (is_first or is_opened or is_closed_by_mark or max(Counter(following).values()) >= len(labels) / 2):
+            return False  # Open text follows, as after `the` or `your`.
         return (
             mostly(_ENDS_SENTENCE.match(label.after) for label in labels)
             or (is_template and is_closed_by_mark and max(shapes.values()) >= _NEARLY_ALL * len(labels))

@@ -98,7 +98,7 @@ class Search:
         plan, best, earlier = self._plan, None, None
         n_attempts = 1 if plan.config.vocabulary else plan.n_attempts
         for number in range(1, n_attempts + 1):
-            config = replace(plan.config, own_answers=own.are_most)
+            config = replace(plan.config, own_answers=own.are_enough)
             if number > 1:
                 config = replace(config, min_examples=config.rules.min_examples * _STEP ** (number - 1))
             vocabulary = self._learn(config, training)

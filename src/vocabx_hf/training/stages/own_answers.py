@@ -33,6 +33,9 @@ from vocabx_hf.training.stages.answerer import Answerer, Prompt, Written
 _MAX_ROUNDS = 8
 # An answer that is this much longer than any in the data has run away.
 _SPARE_TOKENS = 16
+# With half of the answers in its own words, Pythia-70m still repeated far less than its control. This allows for a
+# somewhat weaker model. The verdict checks each run.
+_MIN_OWN_SHARE = 1 / 3
 # For data that has prompts alone.
 _DEFAULT_LIMIT = 512
 _FINAL_NUMBER = re.compile(r"(-?\d+(?:[.,]\d+)*)\D{0,24}\Z")
@@ -46,16 +49,17 @@ class OwnAnswers(NamedTuple):
     """The answers with prose that stay as the data has them."""
 
     @property
-    def are_most(self) -> bool:
-        return self.n_own >= self.n_given
+    def are_enough(self) -> bool:
+        """Whether prose may be fused freely."""
+        return self.n_own >= _MIN_OWN_SHARE * (self.n_own + self.n_given)
 
     @property
     def summary(self) -> str:
         sentences = [f"{self.n_own:,} answers are in the model's own words."]
         if self.n_given:
             sentences.append(f"{self.n_given:,} stay as the data has them, since its own were not faithful to those.")
-        if not self.are_most:
-            sentences.append("As those are most, less of the prose is fused.")
+        if not self.are_enough:
+            sentences.append("As those are so many, less of the prose is fused.")
         return " ".join(sentences)
 
 

@@ -198,7 +198,7 @@ class Stages:
             measured = held_out and self._answer_for_verdict(answerer, held_out, max_length)
         say(own.summary)
         self._swap.seen |= SeenPrompts.of(own.examples[len(examples) :], Renderer(plan.base.tokenizer))
-        config = replace(plan.config, own_answers=own.are_most)
+        config = replace(plan.config, own_answers=own.are_enough)
         self._swap_in(config, own.examples, measured or None, checkpoint)
 
     def _set_aside(self) -> tuple[Sequence[Example], HeldOut | None]:

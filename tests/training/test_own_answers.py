@@ -1,0 +1,107 @@
+"""The model's wording is taken only where all that is true in the given answer is still there."""
+
+import json
+import random
+
+import pytest
+import toys
+
+from vocabx_hf import VocabXConfig
+from vocabx_hf.corpus.rendering.render import Renderer
+from vocabx_hf.training.stages.answerer import Prompt, Written
+from vocabx_hf.training.stages.own_answers import AnswerRewriter
+from vocabx_hf.training.stages.plan import protections_of
+from vocabx_hf.vocabulary.learner import BaseModel
+
+WORDS = ["parser", "value", "option", "string", "help", "action", "file", "list", "usage", "error", "default", "group"]
+OWN = "It reads well and there is nothing in it that anyone would want to change"
+
+
+def prose(i):
+    rng = random.Random(i)
+    return (
+        " ".join([*("".join(rng.choices("aeioubdklmnrst", k=5)) for _ in range(9)), *rng.sample(WORDS, 3)]) + " for us"
+    )
+
+
+class Scripted:
+    """Stands for a model. `write` takes the prefill, and returns the whole answer."""
+
+    def __init__(self, write, stops=True):
+        self.tokenizer, self._write, self._stops = toys.tokenizer(), write, stops
+        self.renderer = Renderer(self.tokenizer)
+
+    def answer(self, prompts, limit, seed=0):
+        written = [Written(self._write(prompt.prefill), self._stops) for prompt in prompts]
+        assert all(text.startswith(prompt.prefill) for (text, _), prompt in zip(written, prompts, strict=True))
+        return written
+
+
+def rewrite(rows, write, prompts=(), **keywords):
+    model, examples = Scripted(write, **keywords), toys.parsed(rows)
+    protections = protections_of(examples, BaseModel.load(model.tokenizer), VocabXConfig())
+    own = AnswerRewriter(model, protections, 1024).rewrite(examples, prompts)
+    answers = [[each["content"] for each in chat.messages if each["role"] == "assistant"] for chat in own.examples]
+    return own, answers
+
+
+def test_the_model_explains_the_datas_labels_and_not_its_own():
+    def graded(i):
+        return {"grade": ("pass", "fail")[i % 2], "why": prose(i), "tone": ("warm", "cold")[i // 2 % 2]}
+
+    def write(prefill):
+        grade, tone = "fail" if "fail" in prefill else "pass", "cold" if "cold" in prefill else "warm"
+        return json.dumps({"grade": grade, "why": OWN, "tone": tone})
+
+    _, answers = rewrite([toys.chat(f"Essay {i}", json.dumps(graded(i))) for i in range(80)], write)
+    assert [json.loads(answer) for (answer,) in answers] == [graded(i) | {"why": OWN} for i in range(80)]
+
+
+@pytest.mark.parametrize(
+    ("written", "stops", "is_taken"),
+    [
+        (f"{OWN}, Maria, for box 77. That makes 42.", True, True),
+        (f"{OWN}, Maria, for box 77. That makes 42.", False, False),
+        (f"{OWN}, Maria, for box 77. That makes 43.", True, False),
+        (f"{OWN}, Maria, for 42. That is box 77.", True, False),
+        (f"{OWN}, Maria, for the box. That makes 42.", True, False),
+        (f"{OWN}, Maria, for box 77 in Lisbon. That makes 42.", True, False),
+        (f"{OWN}, Maria, for box 77. {OWN}. That makes 42.", True, False),
+    ],
+    ids=["faithful", "runs away", "wrong result", "result moved", "drops a value", "invents a name", "repeats"],
+)
+def test_an_answer_that_is_not_faithful_stays_as_the_data_has_it(written, stops, is_taken):
+    rows = [
+        toys.chat(f"Maria asks about box 77, {'!' * i}", f"{prose(i)}, Maria, for box 77. That makes 42.")
+        for i in range(30)
+    ]
+    own, answers = rewrite(rows, lambda prefill: written if written.startswith(prefill) else prefill, stops=stops)
+    assert answers == [[written if is_taken else row["messages"][-1]["content"]] for row in rows]
+    assert (own.n_own, own.n_given) == ((30, 0) if is_taken else (0, 30))
+
+
+def test_each_turn_is_reworded_and_a_call_is_kept():
+    calls = [{"type": "function", "function": {"name": "look", "arguments": {"shelf": 2}}}]
+    rows = [toys.chat(f"Item {i}?", prose(i)) for i in range(30)]
+    for i, row in enumerate(rows):
+        row["messages"] += toys.chat("And then?", prose(i + 40), None)["messages"]
+        row["messages"] += [
+            {"role": "user", "content": "Look."},
+            {"role": "assistant", "content": prose(i), "tool_calls": calls},
+        ]
+    own, answers = rewrite(rows, lambda prefill: OWN)
+    assert answers == [[OWN, OWN, prose(i)] for i in range(30)]
+    assert own.examples[0].to_row()["messages"][-1]["tool_calls"][0]["function"] == calls[0]["function"]
+
+
+@pytest.mark.parametrize("closes", [True, False])
+def test_a_thinking_block_must_be_closed(closes):
+    rows = [toys.chat(f"Item {i}?", f"<think>\n{prose(i)}\n</think>\n\n{prose(i + 40)}") for i in range(30)]
+    own, _ = rewrite(rows, lambda _: f"<think>\n{OWN}\n{'</think>' * closes}\n\nSo we can all leave the text as it is")
+    assert own.n_own == 30 * closes
+
+
+def test_more_prompts_are_answered_less_those_that_repeat():
+    written = iter([OWN, f"{OWN}. {OWN}", OWN])
+    prompts = [Prompt(each.unanswered()) for each in toys.parsed([toys.chat(f"Log {i}", "?") for i in range(3)])]
+    assert rewrite([], lambda _: next(written), prompts)[1] == [[OWN], [OWN]]
