@@ -55,10 +55,9 @@ def test_a_shell_snippet_runs(code, vocabx, base_folder, adapted_folder, tmp_pat
     meanings = dict.fromkeys(("M", "MODEL", "CONTROL", "Qwen/Qwen3-0.6B"), base_folder)
     meanings |= dict.fromkeys(("D", "DATA", "train.jsonl"), toys.write_examples(tmp_path / "train.jsonl", rows))
     toys.write_examples(tmp_path / "test.jsonl", rows[:4])
-    if "TRAINED" in code or "gguf" in code:
+    if "gguf" in code:
         shutil.rmtree("DIR")
         vocabx("adapt", "--model", base_folder, "--data", meanings["D"], "-o", "DIR")
-        meanings["TRAINED"] = "DIR"
     for program, *words in (shlex.split(line, comments=True) for line in code.splitlines()):
         if program == "vocabx":
             brief = ["--requests", 1, "--repeats", 1] if words[0] == "bench" else []

@@ -64,12 +64,12 @@ def test_the_folder_is_the_old_one_or_the_new_one(command, vocabx, base_folder, 
     assert vocabx(*words)[0] in (0, 1)
     new = contents(out)
     assert len(left) > 5 and new != old and new["notes.txt"] == b"Mine"
-    # The callback saves the model before it draws the page and the card.
-    undrawn = {name: data for name, data in new.items() if not name.endswith((".html", ".svg", ".md"))}
-    assert all(
-        state in (old, new) or (command == "sft" and state == undrawn | {"README.md": old["README.md"]})
-        for state in left
-    )
+    if command == "sft":  # The callback saves the model first, and then draws and judges it.
+        old, new, *left = (
+            {name: data for name, data in state.items() if not name.endswith((".html", ".svg", ".md", "report.json"))}
+            for state in (old, new, *left)
+        )
+    assert all(state in (old, new) for state in left)
 
 
 def test_a_gguf_file_is_whole_and_never_beside_another_models_modelfile(vocabx, base_folder, tmp_path, monkeypatch):

@@ -229,14 +229,19 @@ def test_saving_and_pushing_after_training_repeat_nothing_until_the_model_change
     trainer.save_model()
     trainer.push_to_hub()
     repo = hub.repos["me/called"]
-    assert (len(exports), repo.n_commits, len(addresses), len({commit.oid for commit in addresses})) == (1, 1, 3, 1)
+    assert (len(exports), repo.n_commits, len(addresses), len({commit.oid for commit in addresses})) == (
+        2,
+        1,
+        3,
+        1,
+    )  # One is the control.
     assert ".env" not in repo.files
 
     trainer.model.lm_head.weight.data[7] += 1
     trainer.push_to_hub()
     trainer.model.generation_config.max_new_tokens = 9
     trainer.push_to_hub()
-    assert (len(exports), repo.n_commits) == (3, 3)
+    assert (len(exports), repo.n_commits) == (4, 3)
     assert b'"max_new_tokens": 9' in repo.files["generation_config.json"]
 
 
@@ -268,7 +273,9 @@ def test_an_adapters_card_says_what_it_is_and_names_no_path(hub, vocabx, base_fo
         config(tmp_path / "out", save_strategy="steps", save_steps=3),
         LoraConfig(r=2, target_modules=["q_proj"]),
     )
-    sft(str(base_folder), None, toys.tickets(60), args, peft_config=lora, callbacks=[VocabXCallback()]).train()
+    sft(
+        str(base_folder), None, toys.tickets(60), args, peft_config=lora, callbacks=[VocabXCallback(own_answers=False)]
+    ).train()
     assert vocabx("push", tmp_path / "out" / "checkpoint-3", "me/adapter")[0] == 0
     text = hub.repos["me/adapter"].files["README.md"].decode()
     assert not [words for words in (str(base_folder), "More Information Needed", "This tokenizer") if words in text]

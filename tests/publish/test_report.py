@@ -30,7 +30,7 @@ def load(folder):
 def hostile(tmp_path_factory):
     folder = tmp_path_factory.mktemp("hostile")
     rows = [toys.chat(f"{i}{HOSTILE}{i}", json.dumps({"<b>|`{{$": i % 3})) for i in range(60)]
-    trainer = VocabXTokenizerTrainer(toys.tokenizer())
+    trainer = VocabXTokenizerTrainer(toys.tokenizer(), learn_prompts=True)
     trainer.train_from_iterator(rows)
     assert HOSTILE in [token.text for token in trainer.report.new_tokens]
     write_report(trainer.report, folder)

@@ -233,7 +233,8 @@ def _other_scripts(report: Report) -> Table:
 
 
 def _sources(report: Report) -> Table:
-    points, n_new = report.sources["points"], report.rows["new"]
+    # An earlier release's report lacks the later sources.
+    points, n_new = dict.fromkeys(SOURCES, 0.0) | report.sources["points"], report.rows["new"]
     rows = [
         [label, f"{n_new[name]:,}" if name in n_new else "", f"{points[name]:.1%}"]
         for name, label in SOURCES.items()

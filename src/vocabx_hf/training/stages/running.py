@@ -32,7 +32,7 @@ from vocabx_hf.model.remap import unwrapped
 from vocabx_hf.progress import stage
 from vocabx_hf.publish.evaluation_tables import verdict_sentence
 from vocabx_hf.report.digests import digest
-from vocabx_hf.tokenizer.loading import context_of, load_processor, repo_file
+from vocabx_hf.tokenizer.loading import context_of, load_processor, reading, repo_file
 from vocabx_hf.tokenizer.vocabulary import Vocabulary
 from vocabx_hf.training import upstream
 from vocabx_hf.training.distributed.processes import run_on_main, say
@@ -239,7 +239,8 @@ class Stages:
         if checkpoint and method_of(checkpoint) == plan.config.method:
             vocabulary = Vocabulary.load(checkpoint, plan.base.tokenizer)
         else:
-            vocabulary = run_on_main(lambda: plan.learn(config, examples, measured))
+            with reading(unwrapped(self._trainer.model).name_or_path, **self._swap.access):
+                vocabulary = run_on_main(lambda: plan.learn(config, examples, measured))
         swap_in_trainer(self._trainer, self._swap, vocabulary)
         self._examples = self._swap.probed = examples
 
