@@ -160,11 +160,12 @@ def test_subclasses_and_the_unpatched_routes_give_the_same_result(tmp_path):
         def __init__(self, *positional, flavour, **keywords):
             super().__init__(*positional, **keywords)
 
+    options = {"vocab_size": 1024, "own_answers": False}
     trainers = [
         with_callback(*pair(), ROWS, config(tmp_path / "a")),
         with_callback(*pair(), ROWS, config(tmp_path / "b"), make=Mine, flavour="mint"),
-        sft(*pair(), ROWS, config(tmp_path / "c"), VocabXSFTTrainer, vocabx={"vocab_size": 1024}),
-        sft(*pair(), ROWS, config(tmp_path / "d"), make_sft_trainer, vocabx={"vocab_size": 1024}),
+        sft(*pair(), ROWS, config(tmp_path / "c"), VocabXSFTTrainer, vocabx=options),
+        sft(*pair(), ROWS, config(tmp_path / "d"), make_sft_trainer, vocabx=options),
     ]
     for trainer in trainers:
         trainer.train()

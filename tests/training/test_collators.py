@@ -22,7 +22,7 @@ def label_after(examples, wanted):
         for end in range(len(wanted), len(own)):
             if own[end - len(wanted) : end] == wanted:
                 labels[i, end : len(own)] = ids[i, end : len(own)]
-    return {"input_ids": ids, "labels": labels}
+    return {"input_ids": ids, "labels": labels, "attention_mask": torch.ones_like(ids)}
 
 
 class Holder:
