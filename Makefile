@@ -4,14 +4,14 @@ BIN := .venv/bin
 READY := .venv/ready
 OLDEST := .venv/oldest
 
-.PHONY: demo test lint test-oldest test-browser test-vllm test-llama-cpp test-llama-factory test-llm-compressor test-deepspeed test-gpu test-wheel model-card schema
+.PHONY: demo test lint test-oldest test-browser test-vllm test-llama-cpp test-llama-factory test-unsloth test-llm-compressor test-deepspeed test-gpu test-wheel model-card schema
 
 demo: $(READY)
 	$(BIN)/vocabx demo -o out/demo
 
 test: $(READY)
 	$(BIN)/pytest -n 2 --dist worksteal
-	@echo 'Any skipped test is listed above, with what enables it. Left to their own targets: make test-browser, test-vllm, test-llama-cpp, test-llama-factory, test-llm-compressor, test-deepspeed and test-gpu.'
+	@echo 'Any skipped test is listed above, with what enables it. Left to their own targets: make test-browser, test-vllm, test-llama-cpp, test-llama-factory, test-unsloth, test-llm-compressor, test-deepspeed and test-gpu.'
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -39,6 +39,9 @@ test-llama-cpp: $(READY)
 
 test-llama-factory: $(READY) .venv-llama-factory/ready
 	LLAMA_FACTORY=$(CURDIR)/.venv-llama-factory/bin/llamafactory-cli $(BIN)/pytest -m llama_factory
+
+test-unsloth: $(READY) .venv-unsloth/ready
+	UNSLOTH_PYTHON=$(CURDIR)/.venv-unsloth/bin/python $(BIN)/pytest -m unsloth
 
 # llm-compressor would replace transformers with an older one, so it is laid over the environment for this target only.
 test-llm-compressor: $(READY)
@@ -92,6 +95,13 @@ $(READY): pyproject.toml
 	.venv-llama-factory/bin/pip install --quiet torch==2.13.0 llamafactory==0.9.5
 	.venv-llama-factory/bin/pip uninstall --quiet --yes torchvision
 	rm -f .venv-llama-factory/lib/*/site-packages/torchaudio/lib/*.so
+	touch $@
+
+.venv-unsloth/ready: pyproject.toml
+	$(PYTHON) -m venv .venv-unsloth
+	.venv-unsloth/bin/pip install --quiet torch==2.13.0 $(TORCH_FLAGS)
+	.venv-unsloth/bin/pip install --quiet torch==2.13.0 unsloth==2026.10.9 --editable '.[train]'
+	.venv-unsloth/bin/pip uninstall --quiet --yes torchvision
 	touch $@
 
 $(OLDEST): $(READY)

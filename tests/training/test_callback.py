@@ -160,7 +160,7 @@ def test_subclasses_and_the_unpatched_routes_give_the_same_result(tmp_path):
         def __init__(self, *positional, flavour, **keywords):
             super().__init__(*positional, **keywords)
 
-    options = {"vocab_size": 1024, "own_answers": False}
+    options = {"vocab_size": 1024, **STOCK_BATCHES}
     trainers = [
         with_callback(*pair(), ROWS, config(tmp_path / "a")),
         with_callback(*pair(), ROWS, config(tmp_path / "b"), make=Mine, flavour="mint"),

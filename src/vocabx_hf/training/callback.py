@@ -14,8 +14,8 @@ from contextlib import contextmanager
 from typing import Any
 from weakref import WeakSet
 
+import trl
 from transformers import Trainer, TrainerCallback
-from trl import SFTTrainer
 
 from vocabx_hf.corpus.seen import SeenPrompts
 from vocabx_hf.errors import VocabXError
@@ -28,7 +28,7 @@ from vocabx_hf.training import checks, loading
 from vocabx_hf.training.embeddings import lora
 from vocabx_hf.training.inputs import TrainerInputs
 from vocabx_hf.training.swap import Settings, Swap, keep_vocabulary, make_trainer
-from vocabx_hf.training.trainer import attach
+from vocabx_hf.training.trainer import add_mixin, attach
 
 
 class VocabXCallback(TrainerCallback):
@@ -63,7 +63,9 @@ class VocabXCallback(TrainerCallback):
         self._swap: Swap | None = None
         self._swapped: WeakSet[Any] = WeakSet()
         self._trainers: WeakSet[Any] = WeakSet()
-        for kind, initialise in ((SFTTrainer, VocabXCallback._initialise), (Trainer, VocabXCallback._initialise_other)):
+        # Looked up now, since importing Unsloth replaces it.
+        routes = ((trl.SFTTrainer, VocabXCallback._initialise), (Trainer, VocabXCallback._initialise_other))
+        for kind, initialise in routes:
             if not hasattr(kind.__init__, "wraps_for_vocabx"):
                 kind.__init__ = _wrapped(kind.__init__, initialise)
 
@@ -78,6 +80,7 @@ class VocabXCallback(TrainerCallback):
         def make(swapped: TrainerInputs) -> AnyTrainer:
             self._swapped.add(unwrapped(swapped.model))
             self._trainers.add(trainer)
+            add_mixin(trainer)
             init(trainer, **swapped.as_keywords())
             return trainer
 
@@ -108,6 +111,7 @@ class VocabXCallback(TrainerCallback):
         if model is not unwrapped(model):
             self._swap.request = lora.request_of_wrapped(model)
         self._swapped.add(unwrapped(model))
+        add_mixin(trainer)
         init(trainer, **inputs.as_keywords())
         attach(trainer, self._swap)
 
@@ -139,7 +143,7 @@ def _wrapped(init: Callable[..., None], initialise: Callable[..., None]) -> Call
     @functools.wraps(init)
     def wrapper(trainer: AnyTrainer, *positional: Any, **keywords: Any) -> None:
         inputs = TrainerInputs.of_call(init, positional, keywords)
-        if _added and isinstance(trainer, SFTTrainer) and trainer not in _added[-1]._trainers:
+        if _added and isinstance(trainer, trl.SFTTrainer) and trainer not in _added[-1]._trainers:
             inputs.callbacks = [*(inputs.callbacks or ()), _added[-1]]
         ours = [callback for callback in inputs.callbacks or () if isinstance(callback, VocabXCallback)]
         if len(ours) > 1:

@@ -43,6 +43,16 @@ def check_same_vocabulary(config: Any, tokenizer: FastTokenizer) -> None:
         )
 
 
+def check_holds_tokenizer(trainer: AnyTrainer, tokenizer: FastTokenizer) -> None:
+    if manifest_of(tokenizer_of(trainer.processing_class)).get("fingerprint") != manifest_of(tokenizer).get(
+        "fingerprint"
+    ):
+        raise VocabXError(
+            "The trainer has taken another tokenizer than the one that was swapped, so its data has the old ids. Pass "
+            "the tokenizer once, as processing_class=."
+        )
+
+
 def check_other_models(trainer: AnyTrainer) -> None:
     """A reference model or a teacher reads the trained model's ids. TRL compares only the vocabularies' sizes."""
     fingerprints = {swap_metadata(unwrapped(trainer.model).config)["fingerprint"]}

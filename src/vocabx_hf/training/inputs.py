@@ -38,6 +38,8 @@ class TrainerInputs:
     ) -> TrainerInputs:
         names = list(inspect.signature(init).parameters)[1:]  # The first is `self`.
         others = dict(**dict(zip(names, positional, strict=False)), **keywords)
+        if others.get("processing_class") is None and "tokenizer" in others:  # Unsloth keeps the older name.
+            others["processing_class"] = others.pop("tokenizer")
         known = {name: others.pop(name) for name in _NAMES if name in others}
         return cls(**known, others=others)
 

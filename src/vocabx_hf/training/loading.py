@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import trl
 from peft.utils.integrations import gather_params_ctx
 from transformers import AutoConfig, PretrainedConfig, set_seed
 from trl import SFTConfig, clone_chat_template
@@ -28,10 +29,10 @@ def ensure_config(inputs: TrainerInputs) -> SFTConfig:
     args = inputs.args
     if args is None:
         args = SFTConfig(f"{name_of(inputs.model).split('/')[-1]}-SFT")
-    elif not isinstance(args, SFTConfig):
+    elif not isinstance(args, (SFTConfig, trl.SFTConfig)):  # Unsloth replaces the class.
         settings = {**args.to_dict(), "hub_token": args.hub_token}
         settings.pop("push_to_hub_token", None)
-        args = SFTConfig(**settings)
+        args = trl.SFTConfig(**settings)
     inputs.args = args
     return args
 

@@ -10,10 +10,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
+import trl
 from huggingface_hub import CommitInfo
-from trl import SFTTrainer
+from transformers import TrainerCallback
 
 from vocabx_hf.corpus.examples.example import Example
+from vocabx_hf.errors import VocabXError
 from vocabx_hf.folders import PAGE_FILE
 from vocabx_hf.folders.guards import claimed
 from vocabx_hf.hints import AnyTrainer, FastTokenizer
@@ -23,6 +25,7 @@ from vocabx_hf.model.head import evaluating
 from vocabx_hf.model.merging import check_mergeable
 from vocabx_hf.model.remap import swap_metadata, unwrapped
 from vocabx_hf.progress import optional
+from vocabx_hf.report import PASSING, Report, saving
 from vocabx_hf.tokenizer.manifest import ANY_SPLIT_KEY, WORD_PATTERN_KEY, is_adapted, manifest_of
 from vocabx_hf.training import checks, upstream
 from vocabx_hf.training.collators import check_has_labels
@@ -30,6 +33,7 @@ from vocabx_hf.training.distributed.processes import run_and_gather, run_on_main
 from vocabx_hf.training.distributed.sharded_head import GatherHead
 from vocabx_hf.training.embeddings import lora
 from vocabx_hf.training.embeddings.learning_rate import EmbeddingLrCallback
+from vocabx_hf.training.integrations import unsloth
 from vocabx_hf.training.saving.adapters import AdapterSaver
 from vocabx_hf.training.saving.outputs import Outputs
 from vocabx_hf.training.saving.resume import adopt_checkpoint, checkpoint_to_resume, load_renamed_weights
@@ -37,7 +41,7 @@ from vocabx_hf.training.stages.running import Stages
 from vocabx_hf.training.swap import Swap
 from vocabx_hf.training.token_dropout.batches import BatchResplitter
 
-_Stock = SFTTrainer if TYPE_CHECKING else object
+_Stock = trl.SFTTrainer if TYPE_CHECKING else object
 
 
 @dataclass
@@ -52,6 +56,31 @@ class Run:
     stages: Stages | None = None
     """Until a run in two stages has ended."""
     resplitter: BatchResplitter | None = None
+    is_training: bool = False
+    """Whether our `train` has been entered."""
+
+
+class _RefuseBypass(TrainerCallback):
+    def __init__(self, run: Run) -> None:
+        self._run = run
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        if not self._run.is_training:
+            raise VocabXError(
+                "Training began without the callback's train(), so the model would not be exported. Call "
+                "trainer.train(), and in a subclass's train() call super().train()."
+            )
+
+
+def add_mixin(trainer: AnyTrainer) -> None:
+    """Best done before `__init__`, which may wrap the methods that it finds, as Unsloth's does.
+
+    The mixin goes behind a user's subclass, whose methods then reach ours through `super()`.
+    """
+    if not isinstance(trainer, VocabXMixin):
+        own, stock = type(trainer), upstream.stock_class(trainer)
+        layer = type(stock.__name__, (VocabXMixin, stock), {"__module__": __name__})
+        trainer.__class__ = layer if own is stock else type(own.__name__, (own, layer), {"__module__": own.__module__})
 
 
 def attach(trainer: AnyTrainer, swap: Swap, *, draft: Path | None = None, dtype: torch.dtype | None = None) -> None:
@@ -63,10 +92,8 @@ def attach(trainer: AnyTrainer, swap: Swap, *, draft: Path | None = None, dtype:
     checks.check_sharding(trainer)
     keep_packed_layout(trainer.model)
 
-    # The mixin goes behind a user's subclass, whose methods then reach ours through `super()`.
-    own, stock = type(trainer), upstream.stock_class(trainer)
-    layer = type(stock.__name__, (VocabXMixin, stock), {"__module__": __name__})
-    trainer.__class__ = layer if own is stock else type(own.__name__, (own, layer), {"__module__": own.__module__})
+    checks.check_holds_tokenizer(trainer, swap.tokenizer)
+    add_mixin(trainer)
     outputs = Outputs(trainer, swap, draft or Path(trainer.args.output_dir), dtype)
     trainer.vocabx = run = Run(swap, outputs, EmbeddingLrCallback(trainer, swap), announces=draft is None)
     run.stages = Stages(trainer, swap, outputs, swap.plan) if swap.plan else None
@@ -75,6 +102,8 @@ def attach(trainer: AnyTrainer, swap: Swap, *, draft: Path | None = None, dtype:
         lora.train_embeddings(trainer, swap.tokenizer, swap.request)
         trainer.add_callback(lora.GradientMask(trainer.model, swap.request))
         trainer.model.save_pretrained = AdapterSaver(trainer.model, swap)
+    unsloth.take_over_saving(trainer.model, outputs.export)
+    trainer.add_callback(_RefuseBypass(run))
     trainer.add_callback(GatherHead(trainer.model))  # Before the next, whose probe calls the head.
     trainer.add_callback(run.embedding_lr)
 
@@ -88,9 +117,11 @@ class VocabXMixin(_Stock):  # type: ignore[misc, valid-type]
 
         def fit(checkpoint: Path | None) -> Any:
             _prepare(self, run, checkpoint)
+            run.is_training = True
             try:
                 result = stock_train(str(checkpoint) if checkpoint else None, *arguments, **keywords)
             finally:
+                run.is_training = False
                 run.embedding_lr.release()
             if self.args.load_best_model_at_end and self.state.best_model_checkpoint:
                 with optional("some of the best checkpoint's weights could not be loaded, and are the last step's"):
@@ -163,7 +194,7 @@ def _prepare(trainer: AnyTrainer, run: Run, checkpoint: Path | None) -> None:
     if swap.report:
         swap.report.forget_measurements()
     run.resplitter = None
-    if isinstance(trainer, SFTTrainer):
+    if isinstance(trainer, trl.SFTTrainer):
         check_has_labels(trainer)
         if is_adapted(swap.tokenizer) and _can_resplit(swap.tokenizer):
             context = getattr(unwrapped(trainer.model).config.get_text_config(), "max_position_embeddings", None)
@@ -191,11 +222,24 @@ def _finish(trainer: AnyTrainer, run: Run, seconds: float) -> None:
         swap.before = swap.plan = None
     if swap.scored and swap.report:
         run_and_gather(lambda: _score(trainer, run, swap.scored), answers)
+    with optional("the model is saved, but its figures could not be logged"):
+        _log_results(trainer, swap.report)
     if run.announces:
         page = f", and its report is {outputs.folder / PAGE_FILE}" if swap.report else ""
         say(f"the model is in {outputs.folder}{page}.")
     if trainer.args.push_to_hub:
         trainer.push_to_hub()
+
+
+def _log_results(trainer: AnyTrainer, report: Report | None) -> None:
+    """Through the trainer, so that W&B and TensorBoard show them."""
+    if report and is_adapted(trainer.vocabx.swap.tokenizer):
+        fields = report.tokens["fields"]
+        logs = {"vocabx/answer_tokens_saved": saving(fields.get("assistant") or report.tokens["total"])}
+        if result := report.evaluation:
+            logs["vocabx/generated_tokens_saved"] = saving(result["generated_tokens"])
+            logs["vocabx/verdict"] = (result["verdict"] in PASSING) - report.is_worse
+        trainer.log(logs)
 
 
 def _can_resplit(tokenizer: FastTokenizer) -> bool:

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import trl
+
 from vocabx_hf.errors import VocabXError, first_line
 from vocabx_hf.hints import AnyTrainer, DataSet
 
@@ -49,5 +51,9 @@ def card_tags(trainer: AnyTrainer) -> set[str]:
 
 
 def stock_class(trainer: AnyTrainer) -> type:
-    """The class of TRL or transformers that a trainer's own class extends, or is."""
-    return next(kind for kind in type(trainer).__mro__ if kind.__module__.startswith(("trl.", "transformers.")))
+    """The class of TRL or transformers that a trainer's own class extends, or is. Unsloth replaces TRL's."""
+    return next(
+        kind
+        for kind in type(trainer).__mro__
+        if kind.__module__.startswith(("trl.", "transformers.")) or kind is getattr(trl, kind.__name__, None)
+    )

@@ -23,7 +23,7 @@ _LOOPED_BATCHES = 0.15
 # Packed rows are full already. This much more leaves room for a few examples, and little risk to the memory.
 _MAX_PACKED_GROWTH = 1.125
 _OF_IMAGES = ("pixel", "image", "aspect_ratio", "spatial_shapes", "num_tiles")
-_OF_PACKING = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
+_OF_PACKING = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "packed_seq_lengths")
 
 
 class BatchResplitter:
@@ -116,7 +116,7 @@ class BatchResplitter:
             new["position_ids"] = padded([[at for n in row for at in range(n)] for row in lengths], 0)
             flat = [n for row in lengths for n in row]
             edges = torch.tensor(list(accumulate(flat, initial=0)), dtype=torch.int32, device=device)
-            derived = dict(zip(_OF_PACKING, (edges, edges, max(flat), max(flat)), strict=True))
+            derived = dict(zip(_OF_PACKING, (edges, edges, max(flat), max(flat), edges.diff()), strict=True))
             derived["seq_idx"] = ((new["position_ids"] == 0).cumsum(dim=1) - 1).int()
             new |= {name: value for name, value in derived.items() if name in batch}
         return new

@@ -1,0 +1,1 @@
+"""What other front ends need, beyond a trainer that takes callbacks. One module for each."""
