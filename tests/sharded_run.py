@@ -19,7 +19,6 @@ from trainers import config, losses, sft
 
 from vocabx_hf import VocabXCallback
 from vocabx_hf.publish import plots
-from vocabx_hf.training.token_dropout import batches, sequences
 
 GPU = torch.cuda.is_available()
 IDS = torch.arange(600, 640)[None]
@@ -77,8 +76,6 @@ def on_cpus(kind):
 if __name__ == "__main__":
     base, folder, kind, *cases = sys.argv[1:]
     plots.draw = lambda *_: "<svg/>"
-    # Other splits are drawn by batch, and the batches differ.
-    batches.STRIPPED_BATCHES = batches.LOOPED_EXAMPLES = sequences.CUT_EXAMPLES = sequences.SHORTENED_MACROS = 0
     if not GPU:
         on_cpus(kind)
     for case in cases:

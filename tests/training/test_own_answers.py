@@ -1,5 +1,6 @@
 """The model's wording is taken only where all that is true in the given answer is still there."""
 
+import itertools
 import json
 import random
 
@@ -78,6 +79,19 @@ def test_an_answer_that_is_not_faithful_stays_as_the_data_has_it(written, stops,
     own, answers = rewrite(rows, lambda prefill: written if written.startswith(prefill) else prefill, stops=stops)
     assert answers == [[written if is_taken else row["messages"][-1]["content"]] for row in rows]
     assert (own.n_own, own.n_given) == ((30, 0) if is_taken else (0, 30))
+
+
+def test_an_example_without_a_faithful_answer_is_left_out_unless_its_label_would_go_with_it():
+    def write(prefill):
+        grade = next(each for each in ("pass", "fail", "void") if each in prefill)
+        is_faithful = grade != "void" and next(turns) % 4
+        return json.dumps({"grade": grade, "why": OWN if is_faithful else f"{OWN}. {OWN}"})
+
+    turns, grades = itertools.count(), ["pass", "pass", "pass", "fail", "fail", "void"] * 20
+    given = [json.dumps({"grade": grade, "why": prose(i)}) for i, grade in enumerate(grades)]
+    own, answers = rewrite([toys.chat(f"Essay {i}", answer) for i, answer in enumerate(given)], write)
+    assert (own.n_own, own.n_given, own.n_left_out, own.are_enough) == (75, 20, 25, True)
+    assert [answer for (answer,) in answers if OWN not in answer] == [answer for answer in given if "void" in answer]
 
 
 def test_each_turn_is_reworded_and_a_call_is_kept():

@@ -117,8 +117,12 @@ def test_no_way_out_of_a_loop_breaks_json(seed):
     new = with_loop(unchanged(ids, labels), start, pieces, rng)
     assume(new.ids != ids)
     json.loads(tokenizer.decode(new.ids[start : end + len(new.ids) - len(ids)]))
-    for at in (at for at, label in enumerate(new.labels) if label == ids[end - 1]):
-        json.loads(tokenizer.decode([*new.ids[start:at], ids[end - 1]]))
+    first_copy = next(at for at, source in enumerate(new.sources) if source != at)
+    for at in range(first_copy, first_copy + len(new.ids) - len(ids)):
+        if new.labels[at] != -100:  # It goes on with the answer, or closes it.
+            goes_on = new.labels[at] == ids[first_copy] and new.sources[at] == new.sources[first_copy]
+            rest = ids[first_copy:end] if goes_on else [new.labels[at]]
+            json.loads(tokenizer.decode(new.ids[start:at] + rest))
 
 
 def test_only_prompts_that_fit_without_their_macros_count_as_shown_so(tmp_path):

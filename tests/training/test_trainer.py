@@ -55,7 +55,7 @@ def test_each_miner_and_the_subword_layer_contribute():
     whole = [f"Terms and Conditions\n{i}" for i in range(100, 140)] + [
         f"Nothing is promised here.{i}" for i in range(40)
     ]
-    assert {"line", "sentence"} <= {token.kind for token in train(whole)[1].new_tokens}
+    assert {"line", "sentence"} <= {token.kind for token in train(whole, protect="none")[1].new_tokens}
 
 
 @pytest.mark.parametrize(("max_macros", "max_subwords"), [(0, 30), (30, 0), (7, 5)])

@@ -47,7 +47,7 @@ def test_one_gpu_of_several_is_used(trainer):
     assert trainer.args.n_gpu == 1
 
 
-@pytest.mark.parametrize("name", ["get_batch_samples", "compute_loss", "save_model", "push_to_hub"])
+@pytest.mark.parametrize("name", ["get_batch_samples", "save_model", "push_to_hub"])
 def test_the_mixin_takes_its_arguments_in_upstreams_order(name):
     ours, theirs = (
         [

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 import trl
 from huggingface_hub import CommitInfo
-from transformers import TrainerCallback
+from transformers import Trainer, TrainerCallback
 
 from vocabx_hf.corpus.examples.example import Example
 from vocabx_hf.errors import VocabXError
@@ -196,9 +196,11 @@ def _prepare(trainer: AnyTrainer, run: Run, checkpoint: Path | None) -> None:
     run.resplitter = None
     if isinstance(trainer, trl.SFTTrainer):
         check_has_labels(trainer)
-        if is_adapted(swap.tokenizer) and _can_resplit(swap.tokenizer):
-            context = getattr(unwrapped(trainer.model).config.get_text_config(), "max_position_embeddings", None)
-            run.resplitter = BatchResplitter(swap.tokenizer, trainer.args, context, swap.disabled_steps)
+    # TRL's other trainers compare answers, which must stay as they are. Axolotl's extends transformers' own.
+    is_supervised = isinstance(trainer, trl.SFTTrainer) or upstream.stock_class(trainer) is Trainer
+    if is_supervised and is_adapted(swap.tokenizer) and _can_resplit(swap.tokenizer):
+        context = getattr(unwrapped(trainer.model).config.get_text_config(), "max_position_embeddings", None)
+        run.resplitter = BatchResplitter(swap.tokenizer, trainer.args, context, swap.disabled_steps)
     run.embedding_lr.prepare(checkpoint)
     if checkpoint:  # Only now: the rates are measured on the first weights.
         load_renamed_weights(checkpoint, trainer)

@@ -5,12 +5,14 @@ learns a mixture, which greedy decoding turns into repeats or stops short of. A 
 for each prompt. This is sequence-level distillation (Kim and Rush, 2016).
 
 The model is given each answer's opening, up to its prose. What it writes is taken only if it stops, repeats itself no
-more than the given answer, and has that answer's labels, values, names and numbers, and no others.
+more than the given answer, and has that answer's labels, values, names and numbers, and no others. An example
+with no such answer is left out, since the model has learnt from it already, and it would bring the mixture back.
 """
 
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -33,12 +35,15 @@ from vocabx_hf.training.stages.answerer import Answerer, Prompt, Written
 _MAX_ROUNDS = 8
 # An answer that is this much longer than any in the data has run away.
 _SPARE_TOKENS = 16
-# With half of the answers in its own words, Pythia-70m still repeated far less than its control. This allows for a
+# Pythia-70m did better than its control on the half of the answers that it had put in its own words. This allows for a
 # somewhat weaker model. The verdict checks each run.
 _MIN_OWN_SHARE = 1 / 3
 # For data that has prompts alone.
 _DEFAULT_LIMIT = 512
 _FINAL_NUMBER = re.compile(r"(-?\d+(?:[.,]\d+)*)\D{0,24}\Z")
+
+_Label = tuple[str, str | None]
+_PROSE: _Label = ("", None)
 
 
 class OwnAnswers(NamedTuple):
@@ -47,6 +52,8 @@ class OwnAnswers(NamedTuple):
     """The answers that the model wrote."""
     n_given: int
     """The answers with prose that stay as the data has them."""
+    n_left_out: int = 0
+    """The examples for which the model had no faithful answer."""
 
     @property
     def are_enough(self) -> bool:
@@ -56,8 +63,10 @@ class OwnAnswers(NamedTuple):
     @property
     def summary(self) -> str:
         sentences = [f"{self.n_own:,} answers are in the model's own words."]
+        if self.n_left_out:
+            sentences.append(f"{self.n_left_out:,} examples are left out of this stage, for want of a faithful one.")
         if self.n_given:
-            sentences.append(f"{self.n_given:,} stay as the data has them, since its own were not faithful to those.")
+            sentences.append(f"{self.n_given:,} answers stay as the data has them.")
         if not self.are_enough:
             sentences.append("As those are so many, less of the prose is fused.")
         return " ".join(sentences)
@@ -105,14 +114,17 @@ class AnswerRewriter:
             answers = zip(waiting, self._answerer.answer(asked, limit), strict=True)
             waiting = [draft for draft, written in answers if self._needs_another_round(draft, written)]
 
-        rewritten = [
-            example.with_answers([draft.own for draft in each])
-            for example, each in zip(examples, by_example, strict=True)
-        ]
         answered = self.answered(prompts, limit)
+        covered = self._covered_labels(drafts)
+        kept = [
+            (example, each)
+            for example, each in zip(examples, by_example, strict=True)
+            if not (each and all(self._can_go(draft, covered) for draft in each))
+        ]
+        rewritten = [example.with_answers([draft.own for draft in each]) for example, each in kept]
         n_own = sum(draft.own is not None for draft in drafts)
-        n_given = sum(draft.has_prose for draft in drafts) - n_own
-        return OwnAnswers(rewritten + answered, n_own + len(answered), n_given)
+        n_given = sum(draft.has_prose for _, each in kept for draft in each) - n_own
+        return OwnAnswers(rewritten + answered, n_own + len(answered), n_given, len(examples) - len(kept))
 
     def answered(self, prompts: Sequence[Prompt], limit: int) -> list[Example]:
         """The prompts with the model's answers, which there is no reference to hold to.
@@ -133,6 +145,25 @@ class AnswerRewriter:
             if (stopped or keeps_cut) and (keeps_repeats or not repeats_a_phrase(text))
             if self._survives_template(prompt.turn, text)
         ]
+
+    def _covered_labels(self, drafts: Sequence[_Draft]) -> set[_Label]:
+        """Those that enough of the model's own answers have. The others would be forgotten without the given ones."""
+        n_answers, n_own = Counter[_Label](), Counter[_Label]()
+        for draft in drafts:
+            labels = self._labels(draft)
+            n_answers.update(labels)
+            n_own.update(labels if draft.own is not None or not draft.has_prose else ())
+        return {label for label in n_answers if n_own[label] >= _MIN_OWN_SHARE * n_answers[label]}
+
+    def _labels(self, draft: _Draft) -> set[_Label]:
+        """The answer's keys, each decision with its value, and one label that all prose has."""
+        values = self._values(draft.reference)
+        labels = {(each.key, each.text if self._kinds[each.key] == "decision" else None) for each in values}
+        return labels | {_PROSE} if draft.has_prose else labels
+
+    def _can_go(self, draft: _Draft, covered: set[_Label]) -> bool:
+        is_refused = draft.has_prose and draft.own is None and self._can_answer(draft)
+        return is_refused and self._labels(draft) <= covered
 
     def _draft(self, turn: Example) -> _Draft:
         question = self._renderer.question(turn)

@@ -197,7 +197,7 @@ class Stages:
             own = rewriter.rewrite(examples, list(map(Prompt, plan.prompts)))
             measured = held_out and self._answer_for_verdict(answerer, held_out, max_length)
         say(own.summary)
-        self._swap.seen |= SeenPrompts.of(own.examples[len(examples) :], Renderer(plan.base.tokenizer))
+        self._swap.seen |= SeenPrompts.of(own.examples[len(examples) - own.n_left_out :], Renderer(plan.base.tokenizer))
         config = replace(plan.config, own_answers=own.are_enough)
         self._swap_in(config, own.examples, measured or None, checkpoint)
 

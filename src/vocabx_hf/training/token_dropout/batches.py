@@ -34,7 +34,10 @@ class BatchResplitter:
         self._pieces, self._args, self._disabled = Pieces(tokenizer), args, disabled_steps
         self._resplitter = Resplitter(self._pieces)
         self._pad_id = next(i for i in (tokenizer.pad_token_id, tokenizer.eos_token_id, 0) if i is not None)
-        self._max_length = args.max_length or context or 1 << 30
+        # Axolotl's arguments have the older name.
+        self._max_length = (
+            getattr(args, "max_length", None) or getattr(args, "max_seq_length", None) or context or 1 << 30
+        )
         self._n_stripped = self._n_too_long = 0
         self._n_batches = self._n_understood = 0
 
@@ -96,7 +99,7 @@ class BatchResplitter:
 
     def _collated(self, batch: Mapping[str, Any], rows: list[list[Resplit]]) -> dict[str, Any]:
         shape, device = batch["input_ids"].shape, batch["input_ids"].device
-        multiple = self._args.pad_to_multiple_of or 1
+        multiple = getattr(self._args, "pad_to_multiple_of", None) or 1
 
         def padded(lists: list[list[int]], filler: int) -> torch.Tensor:
             tensor = pad_sequence([torch.tensor(each) for each in lists], True, filler).to(device)

@@ -66,7 +66,8 @@ def with_loop(example: Resplit, answer_start: int, pieces: Pieces, rng: random.R
         before, stretch = ids[part.start : end], ids[first:end]
         # Where the answer itself goes on with the stretch, there is no way out to learn.
         has_way_out = labels[end] not in (labels[first], -100)
-        if has_way_out and syntax.holds_for(before + 2 * stretch + ids[end : part.stop]):
+        # A stretch with one quotation mark would pass at an even number of copies.
+        if has_way_out and all(syntax.holds_for(before + n * stretch + ids[end : part.stop]) for n in (1, 2)):
             break
     else:
         return example
