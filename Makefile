@@ -4,14 +4,14 @@ BIN := .venv/bin
 READY := .venv/ready
 OLDEST := .venv/oldest
 
-.PHONY: demo test lint test-oldest test-browser test-vllm test-llama-cpp test-llama-factory test-unsloth test-llm-compressor test-deepspeed test-gpu test-wheel model-card schema
+.PHONY: demo test lint test-oldest test-browser test-vllm test-llama-cpp test-llama-factory test-unsloth test-axolotl test-llm-compressor test-deepspeed test-gpu test-wheel model-card schema
 
 demo: $(READY)
 	$(BIN)/vocabx demo -o out/demo
 
 test: $(READY)
 	$(BIN)/pytest -n 2 --dist worksteal
-	@echo 'Any skipped test is listed above, with what enables it. Left to their own targets: make test-browser, test-vllm, test-llama-cpp, test-llama-factory, test-unsloth, test-llm-compressor, test-deepspeed and test-gpu.'
+	@echo 'Any skipped test is listed above, with what enables it. Left to their own targets: make test-browser, test-vllm, test-llama-cpp, test-llama-factory, test-unsloth, test-axolotl, test-llm-compressor, test-deepspeed and test-gpu.'
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -42,6 +42,9 @@ test-llama-factory: $(READY) .venv-llama-factory/ready
 
 test-unsloth: $(READY) .venv-unsloth/ready
 	UNSLOTH_PYTHON=$(CURDIR)/.venv-unsloth/bin/python $(BIN)/pytest -m unsloth
+
+test-axolotl: $(READY) .venv-axolotl/ready
+	AXOLOTL_PYTHON=$(CURDIR)/.venv-axolotl/bin/python $(BIN)/pytest -m axolotl
 
 # llm-compressor would replace transformers with an older one, so it is laid over the environment for this target only.
 test-llm-compressor: $(READY)
@@ -102,6 +105,13 @@ $(READY): pyproject.toml
 	.venv-unsloth/bin/pip install --quiet torch==2.13.0 $(TORCH_FLAGS)
 	.venv-unsloth/bin/pip install --quiet torch==2.13.0 unsloth==2026.10.9 --editable '.[train]'
 	.venv-unsloth/bin/pip uninstall --quiet --yes torchvision
+	touch $@
+
+# It runs on a CPU only if triton is installed.
+.venv-axolotl/ready: pyproject.toml
+	$(PYTHON) -m venv .venv-axolotl
+	.venv-axolotl/bin/pip install --quiet torch==2.13.0 $(TORCH_FLAGS)
+	.venv-axolotl/bin/pip install --quiet torch==2.13.0 axolotl==0.19.0 triton --editable '.[train]'
 	touch $@
 
 $(OLDEST): $(READY)

@@ -60,8 +60,8 @@ def on_cpus(kind):
 
         def with_fsdp(state, *arguments, fsdp_plugin=None, **keywords):
             init(state, *arguments, fsdp_plugin=fsdp_plugin, **keywords)
-            if fsdp_plugin:
-                state.distributed_type, state.fsdp_plugin = DistributedType.FSDP, fsdp_plugin
+            if plugin := fsdp_plugin or vars(state).get("fsdp_plugin"):
+                state.distributed_type, state.fsdp_plugin = DistributedType.FSDP, plugin
 
         AcceleratorState.__init__ = with_fsdp
     else:

@@ -1,4 +1,5 @@
 import copy
+import functools
 import itertools
 import json
 import subprocess
@@ -11,7 +12,7 @@ import trl
 from datasets import Dataset, IterableDataset
 from peft import LoraConfig
 from trainers import STOCK_BATCHES, config, losses, sft
-from transformers import AutoModelForCausalLM, AutoTokenizer, DataCollatorForLanguageModeling
+from transformers import AutoModelForCausalLM, AutoTokenizer, DataCollatorForLanguageModeling, Trainer, TrainerCallback
 from trl import SFTTrainer
 from trl.trainer.sft_trainer import DataCollatorForLanguageModeling as TrlCollator
 
@@ -26,7 +27,7 @@ from vocabx_hf import (
 )
 from vocabx_hf.measure.quality import measure_quality
 from vocabx_hf.publish.verify import assert_valid
-from vocabx_hf.report import Report
+from vocabx_hf.report import Report, saving
 from vocabx_hf.training import examples as streamed
 
 ROWS = toys.tickets(60)
@@ -170,6 +171,31 @@ def test_subclasses_and_the_unpatched_routes_give_the_same_result(tmp_path):
     for trainer in trainers:
         trainer.train()
     assert len({(tmp_path / name / "model.safetensors").read_bytes() for name in "abcd"}) == 1
+
+
+def test_a_train_that_passes_ours_by_is_refused_and_one_that_wraps_it_runs(tmp_path):
+    class Bypassing(SFTTrainer):
+        def train(self):
+            return Trainer.train(self)
+
+    with pytest.raises(VocabXError, match="without the callback's train"):
+        with_callback(*pair(), ROWS, config(tmp_path / "a"), make=Bypassing).train()
+    trainer = with_callback(*pair(), ROWS, config(tmp_path / "b"))
+    trainer.train = functools.partial(trainer.train)
+    trainer.train()
+    assert_valid(tmp_path / "b")
+
+
+def test_the_saving_and_the_verdict_are_logged_through_the_trainer(tmp_path):
+    class Logger(TrainerCallback):
+        def on_log(self, *_, logs, **__):
+            logged.update(logs)
+
+    logged, callback = {}, VocabXCallback(own_answers=True)
+    sft(*pair(), ROWS, config(tmp_path / "out"), callbacks=[callback, Logger()]).train()
+    assert logged["vocabx/answer_tokens_saved"] == saving(callback.report.tokens["fields"]["assistant"])
+    assert logged["vocabx/generated_tokens_saved"] == saving(callback.report.evaluation["generated_tokens"])
+    assert logged["vocabx/verdict"] == {"worse": -1, "unclear": 0}[callback.report.evaluation["verdict"]]
 
 
 def test_only_making_the_callback_patches_trl():

@@ -81,7 +81,7 @@ def test_a_prompt_is_a_prefix_of_its_chat(style, preset, question, answer):
 @every_preset
 def test_no_token_crosses_from_a_plain_prompt_into_its_completion(style, preset):
     rows = [{"prompt": f"Case {i}. The answer is", "completion": f" always the same, {i}"} for i in range(90)]
-    new = VocabXTokenizerTrainer(toys.tokenizer(style), preset=preset).train_from_iterator(rows)
+    new = VocabXTokenizerTrainer(toys.tokenizer(style), preset=preset, learn_prompts=True).train_from_iterator(rows)
     for row in rows:
         prompt_ids, ids = ids_of(new, row["prompt"]), ids_of(new, row["prompt"] + row["completion"])
         assert ids[: len(prompt_ids)] == prompt_ids

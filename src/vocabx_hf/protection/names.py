@@ -102,6 +102,9 @@ class NameFilter:
 
         names = self._lower_case_names
         suspects = {word for word in set(_LOWER_CASE.findall(text)) if _folded(word) in names} if names else set()
+        if is_label:  # A task's own prompt may name its keys, in a data set of several tasks too.
+            least = COMMON_SHARE * self._n_examples
+            suspects = {word for word in suspects if self._written_in_lower_case[_folded(word)] <= least}
         if private := {word for word in suspects if not self._base.has_word(word)}:
             matches = (match for match in _LOWER_CASE.finditer(text) if match[0] in private)
             yield from ((offsets[match.start()], offsets[match.end()]) for match in matches)
