@@ -61,12 +61,15 @@ def check_has_labels(trainer: AnyTrainer) -> None:
             batch = collate([example])
             if "labels" not in batch or (torch.as_tensor(batch["labels"]) != -100).any():
                 return
-    if n_examples:
+    if not n_examples:
         raise VocabXError(
-            f"None of the first {n_examples} examples has a label, so the model would learn nothing. If the collator "
-            "looks for a marker, keep its text or its ids in an attribute such as `response_template`, and pass the "
-            "collator as the trainer is made. Otherwise check that max_length leaves room for the answers."
+            "No example is left to train on. TRL drops those whose answer lies beyond max_length: raise it."
         )
+    raise VocabXError(
+        f"None of the first {n_examples} examples has a label, so the model would learn nothing. If the collator "
+        "looks for a marker, keep its text or its ids in an attribute such as `response_template`, and pass the "
+        "collator as the trainer is made. Otherwise check that max_length leaves room for the answers."
+    )
 
 
 def _store_ids(old: Any, store: Callable[[Any], None], ids: list[int]) -> None:
