@@ -1,6 +1,7 @@
 """A model that reads images, through the callback and the commands."""
 
 import json
+import random
 import runpy
 import sys
 from pathlib import Path
@@ -102,14 +103,13 @@ def test_the_callback_trains_the_new_rows_at_their_own_rate_and_scores_with_the_
 
 
 def test_prose_about_images_takes_two_stages(base, tmp_path):
-    words = ["parser", "value", "option", "string", "help", "action"]
+    rng = random.Random(0)
+    captions = [" ".join("".join(rng.choices("aeioubdklmnrst", k=4)) for _ in range(6)) for _ in range(24)]
     rows = [
         {
             "images": [example(i)[0]],
             "prompt": [{"role": "user", "content": "Which?"}],
-            "completion": [
-                {"role": "assistant", "content": f"It is a {words[i % 6]} that has a {words[i // 6]} in it"}
-            ],
+            "completion": [{"role": "assistant", "content": f"It is a {captions[i]}."}],
         }
         for i in range(24)
     ]
@@ -118,6 +118,7 @@ def test_prose_about_images_takes_two_stages(base, tmp_path):
     ).train()
     assert_sees(tmp_path / "out")
     assert stored_report(str(tmp_path / "out")).evaluation
+    assert (tmp_path / "out-vocabx" / "own_answers.jsonl").read_text()
 
 
 def test_the_commands_use_the_images_or_refuse(base, base_folder, vocabx, tmp_path, bench_in_process):

@@ -17,7 +17,7 @@ from transformers.trainer_utils import IntervalStrategy, SaveStrategy, TrainOutp
 
 from vocabx_hf.corpus.examples.example import Example
 from vocabx_hf.corpus.rendering.render import Renderer
-from vocabx_hf.corpus.seen import SeenPrompts
+from vocabx_hf.corpus.seen import PromptKey, SeenPrompts
 from vocabx_hf.errors import VocabXError
 from vocabx_hf.folders import ANSWERS_FILE, work_folder
 from vocabx_hf.folders.writing import can_write
@@ -208,7 +208,7 @@ class Stages:
         if unseen := [each for each in unseen if not seen.has_text(each, renderer)]:
             return plan.examples, HeldOut.of(unseen[:_MAX_JUDGED], seen, renderer)
         answered = [example for example in plan.examples if any(example.turns())]
-        if len({str(example.unanswered().to_row()) for example in answered[:_MAX_SET_ASIDE]}) < 2:
+        if len({PromptKey.of(example).whole for example in answered[:_MAX_SET_ASIDE]}) < 2:
             return plan.examples, None
         aside = split_by_prompt(answered, plan.config.seed)[1][:_MAX_SET_ASIDE]
         held_out = HeldOut.of(aside, SeenPrompts(), renderer)
