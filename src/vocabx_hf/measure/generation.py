@@ -72,9 +72,17 @@ def generate_answers(model: Model, processor: Processor, turns: Sequence[Example
 
 
 def complete(
-    model: Model, processor: Processor, questions: Sequence[Question], limit: int, sample: bool = False
+    model: Model,
+    processor: Processor,
+    questions: Sequence[Question],
+    limit: int,
+    sample: bool = False,
+    quiet: bool = False,
 ) -> list[Answer]:
-    """An answer to each question, with no reference. Prompts of like length are batched together."""
+    """An answer to each question, with no reference. Prompts of like length are batched together.
+
+    It is `quiet` for a caller that shows the progress of several calls.
+    """
     tokenizer = tokenizer_of(processor)
     stops, settings = stop_ids(model, tokenizer), _SAMPLING if sample else {}
     asked = [tokenizer.encode(each.prompt, add_special_tokens=not each.is_chat, verbose=False) for each in questions]
@@ -85,7 +93,7 @@ def complete(
 
     written: list[list[int]] = [[] for _ in asked]
     with_images = [i for i, question in enumerate(questions) if question.images]
-    for i in track(with_images, "Answering", len(with_images)) if with_images else ():
+    for i in with_images if quiet or not with_images else track(with_images, "Answering", len(with_images)):
         inputs = encode_with_images(processor, [questions[i].prompt], [questions[i].images])
         (written[i],) = generate_from_inputs(model, inputs, stops, limit, **settings)
 
@@ -95,7 +103,7 @@ def complete(
         size = min(max(_BATCH_TOKENS // (len(asked[left[-1]]) + limit), 1), _BATCH_ROWS)
         batches.append(left[-size:])
         del left[-size:]
-    for batch in track(batches, "Answering", len(batches)):
+    for batch in batches if quiet else track(batches, "Answering", len(batches)):
         n_tokens = min(limit, context - len(asked[batch[-1]]))
         answer = partial(generate, model, stops=stops, limit=n_tokens, **settings)
         for i, ids in zip(batch, backing_off(answer, [asked[i] for i in batch]), strict=True):

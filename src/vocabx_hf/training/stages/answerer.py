@@ -173,7 +173,7 @@ def _on_transformers(
 ) -> list[Written]:
     if seed is not None:
         set_seed(seed)
-    answers = complete(model, processor, questions, limit, sample=seed is not None)
+    answers = complete(model, processor, questions, limit, sample=seed is not None, quiet=True)
     return [Written(answer.text, answer.stopped) for answer in answers]
 
 
