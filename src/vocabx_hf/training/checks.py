@@ -44,9 +44,8 @@ def check_same_vocabulary(config: Any, tokenizer: FastTokenizer) -> None:
 
 
 def check_holds_tokenizer(trainer: AnyTrainer, tokenizer: FastTokenizer) -> None:
-    if manifest_of(tokenizer_of(trainer.processing_class)).get("fingerprint") != manifest_of(tokenizer).get(
-        "fingerprint"
-    ):
+    held = tokenizer_of(trainer.processing_class)
+    if manifest_of(held).get("fingerprint") != manifest_of(tokenizer).get("fingerprint"):
         raise VocabXError(
             "The trainer has taken another tokenizer than the one that was swapped, so its data has the old ids. Pass "
             "the tokenizer once, as processing_class=."

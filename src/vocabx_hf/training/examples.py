@@ -108,9 +108,3 @@ def _examples(data_set: DataSet, inputs: TrainerInputs) -> Iterator[Example]:
             n_characters += sum(map(len, example.texts()))
             if n_examples >= MAX_STREAMED_EXAMPLES or n_characters >= MAX_STREAMED_CHARACTERS:
                 return
-
-
-def model_inputs(example: Any) -> dict[str, Any]:
-    """A tokenized example without its text columns, which the trainer would drop before its collator saw them."""
-    endings = ("_ids", "labels", "_mask", "_masks", "_lengths")
-    return {name: value for name, value in example.items() if name.endswith(endings)}
