@@ -107,6 +107,11 @@ def trained(run, folders, teacher=None):
     return model
 
 
+def trained_on(run, examples, folder, start=None):
+    """A run on other examples than its task's first ones. It goes on from the model in `start`, if there is one."""
+    return train_once(folder, partial(_train, run, examples, folder, None, start=start))
+
+
 def _remove_checkpoints(folder):
     for stage in (folder, _beside(folder, "-control"), _beside(folder, "-vocabx")):
         for checkpoint in stage.rglob("checkpoint-*"):
@@ -118,7 +123,7 @@ def _can_resume(folder):
     return any(folder.glob("checkpoint-*/trainer_state.json")) or _beside(folder, "-control").exists()
 
 
-def _train(run, examples, folder, teacher, stopwatch, resumes):
+def _train(run, examples, folder, teacher, stopwatch, resumes, start=None):
     from datasets import Dataset
     from peft import LoraConfig
     from trl import SFTTrainer
@@ -135,9 +140,9 @@ def _train(run, examples, folder, teacher, stopwatch, resumes):
     is_stock = models.device() != "cpu"
     lora = LoraConfig(r=LORA_RANK, lora_alpha=2 * LORA_RANK, target_modules="all-linear")
     trainer = (SFTTrainer if is_stock else UnpaddedTrainer)(
-        model=str(teacher or models.MODELS[run.model].location),
+        model=str(start or teacher or models.MODELS[run.model].location),
         train_dataset=Dataset.from_list(examples, on_mixed_types="use_json"),
-        processing_class=models.base_tokenizer(run.model, run.task),
+        processing_class=None if start else models.base_tokenizer(run.model, run.task),
         args=_config(run, folder),
         peft_config=lora if run.lora else None,
         callbacks=callbacks,

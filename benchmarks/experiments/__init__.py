@@ -8,6 +8,7 @@ NAMES = (
     "longer_control",
     "renamed_argument",
     "system_prompt",
+    "retraining",
     "rules",
     "rates",
     "images",
