@@ -8,8 +8,7 @@ from html import escape
 
 from transformers import AutoTokenizer
 
-from vocabx_hf.cli.demo import MODEL
-from vocabx_hf.cli.demo_data import signature_examples
+from vocabx_hf.cli.demo import MODEL, signature_examples
 from vocabx_hf.tokenizer.checks import split_text
 
 COLOURS = ("#cfe3fa", "#fde3b8", "#d3efd0", "#f3d4ec")

@@ -15,7 +15,7 @@ NAMES = ("config.json", "model.safetensors", "tokenizer.json", "tokenizer_config
 
 
 def export(folder, content):
-    with writing.replacing(folder) as draft:
+    with writing.atomic_folder(folder) as draft:
         for name in NAMES:
             (draft / name).write_text(content)
 
@@ -71,7 +71,7 @@ def test_ctrl_c_while_the_files_move_still_finishes_the_move(tmp_path, monkeypat
 
 
 def test_a_live_draft_is_not_cleared(tmp_path):
-    with writing.replacing(tmp_path) as draft:
+    with writing.atomic_folder(tmp_path) as draft:
         export(tmp_path, "other")
         (draft / "config.json").write_text("mine")
     assert contents(tmp_path) == {"config.json": b"mine"}

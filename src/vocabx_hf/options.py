@@ -1,4 +1,4 @@
-"""The options that the trainer, the callback and the command line share, and those of a fine-tune."""
+"""The options that the trainer, the callback and the command line share, their presets, and those of a fine-tune."""
 
 from __future__ import annotations
 
@@ -11,7 +11,6 @@ from numbers import Integral
 from typing import Any
 
 from vocabx_hf.errors import VocabXError
-from vocabx_hf.presets import PRESETS, Preset
 from vocabx_hf.prices import Prices
 from vocabx_hf.registry import CONTROL, LLAMA_CPP, METHODS
 
@@ -22,6 +21,35 @@ TRAINING_STEPS = ("embedding_rate", "token_dropout", "loops")
 """What the callback changes in training, each of which `disabled_steps` switches off."""
 # The options that still mean something when the vocabulary is given.
 _WITHOUT_LEARNING = ("vocabulary", "exclude", "seed", "own_answers", "response_marker", "disabled_steps")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Preset:
+    min_examples: int
+    """The fewest examples that a new token must occur in."""
+    saving_ratio: float = 0
+    """A new token must also save this many generated tokens for each of `min_examples`, after all the others."""
+    is_for_training: bool = True
+    """Whether tokens must be learnable: every rule of `vocabulary.policy` applies, and protections are looked for.
+
+    Without it, a macro may also start and end between digits and inside camelCase, and long numbers are not private.
+    """
+    warning: str = ""
+
+
+PRESETS = {
+    # A phrase of ten examples is common to several people's text. Each new token is one more choice for the model to
+    # learn, and those that save little, being short or nearly the same as another, cost most accuracy for their saving.
+    "safe": Preset(min_examples=10, saving_ratio=3),
+    # A teacher's probabilities say more than a label does, so fewer examples teach a token.
+    "distill": Preset(min_examples=8),
+    "max": Preset(
+        min_examples=2,
+        is_for_training=False,
+        warning="preset='max' admits tokens that are too rare for a fine-tune to learn, and lets them start and end "
+        "inside numbers and words. Compare the trained model with a control before serving it.",
+    ),
+}
 
 
 def _option(default: Any, help: str) -> Any:
@@ -122,7 +150,7 @@ class VocabXConfig:
             check_choice("protect setting", self.protect, ("auto", "none"))
         if self.runtime is not None:
             check_choice("runtime", self.runtime, [LLAMA_CPP])
-            if self.method not in ("vocabx", CONTROL) or not self.rules.is_for_training:
+            if self.method not in ("vocabx", CONTROL) or not self.resolved_preset.is_for_training:
                 raise VocabXError(f"runtime={LLAMA_CPP!r} needs method='vocabx', and another preset than 'max'.")
         self._check_strings("exclude")
         self._check_strings("disabled_rules")
@@ -168,7 +196,7 @@ class VocabXConfig:
         object.__setattr__(self, name, int(value))
 
     @property
-    def rules(self) -> Preset:
+    def resolved_preset(self) -> Preset:
         preset = PRESETS[self.preset_name]
         return replace(preset, min_examples=self.min_examples) if self.min_examples else preset
 
@@ -200,7 +228,7 @@ class VocabXConfig:
     @property
     def finds_protections(self) -> bool:
         """Whether keys that the user did not name are judged from the data."""
-        return self.protect == "auto" or (self.rules.is_for_training and self.protect != "none")
+        return self.protect == "auto" or (self.resolved_preset.is_for_training and self.protect != "none")
 
     @property
     def named_protections(self) -> Mapping[str, str]:

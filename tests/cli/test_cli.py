@@ -165,8 +165,9 @@ def test_a_kill_while_writing_leaves_the_previous_folder_whole(tmp_path):
     (report := tmp_path / "out" / "vocabx_report.json").parent.mkdir()
     report.write_text("old")
     code = (
-        "import os, pathlib, sys; from vocabx_hf.folders.guards import staged\n"
-        "with staged(pathlib.Path(sys.argv[1])) as new: (new / sys.argv[2]).write_text('new'); os.kill(os.getpid(), 9)"
+        "import os, pathlib, sys; from vocabx_hf.folders.writing import staged_output\n"
+        "with staged_output(pathlib.Path(sys.argv[1])) as new:\n"
+        "    (new / sys.argv[2]).write_text('new'); os.kill(os.getpid(), 9)"
     )
     assert subprocess.run([sys.executable, "-c", code, report.parent, report.name]).returncode == -9
     assert (list(report.parent.iterdir()), report.read_text()) == ([report], "old")

@@ -7,7 +7,7 @@ import pytest
 import toys
 from toys import contents
 
-from vocabx_hf.folders import guards
+from vocabx_hf.folders import writing
 from vocabx_hf.measure import evaluation
 
 CANARIES = ("Zyxwvut", "canary_key", "CanaryLabel", "jane.roe@example.com")
@@ -54,6 +54,6 @@ def test_a_trained_model_is_replaced_only_when_told_and_never_by_a_worse_one(
 
 
 def test_a_second_run_into_a_busy_folder_and_a_rate_of_0_are_refused(adapt, tmp_path):
-    with guards.claimed(tmp_path / "out"):
+    with writing.lock_output(tmp_path / "out"):
         assert "Another run is writing" in adapt()[2]
     assert "nothing is learnt" in adapt("--learning-rate", 0)[2]

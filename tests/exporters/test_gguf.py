@@ -15,8 +15,7 @@ from transformers import AutoTokenizer
 from vocabx_hf import VocabXTokenizerTrainer
 from vocabx_hf.corpus.rendering.render import Renderer
 from vocabx_hf.exporters.gguf.modelfile import go_template
-from vocabx_hf.exporters.gguf.prompts import Prompt, made_up_prompts
-from vocabx_hf.exporters.gguf.splitting import choose_splitting
+from vocabx_hf.exporters.gguf.splitting import Prompt, choose_splitting, made_up_prompts
 from vocabx_hf.publish.verify import assert_valid
 from vocabx_hf.report import saving
 

@@ -17,8 +17,7 @@ from vocabx_hf import VocabXCallback, VocabXTokenizerTrainer, resize_and_remap_e
 from vocabx_hf.corpus.reading.sources import Source
 from vocabx_hf.corpus.rendering.render import Renderer
 from vocabx_hf.exporters import ExportRequest, gguf
-from vocabx_hf.exporters.gguf.prompts import made_up_prompts
-from vocabx_hf.exporters.gguf.splitting import choose_splitting
+from vocabx_hf.exporters.gguf.splitting import choose_splitting, made_up_prompts
 
 pytestmark = pytest.mark.llama_cpp
 

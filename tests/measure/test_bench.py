@@ -20,11 +20,11 @@ from vocabx_hf import Prices, VocabXCallback
 from vocabx_hf.corpus.examples.images import Picture, take_images
 from vocabx_hf.errors import VocabXError
 from vocabx_hf.measure.backends import Batch, Completion, Engine, Request, Workload, server
-from vocabx_hf.measure.backends.sizing import cache_bytes, context_length
+from vocabx_hf.measure.backends.with_vllm import cache_bytes, context_length
 from vocabx_hf.measure.bench import Bench, Case
-from vocabx_hf.publish.serving_tables import serving_table
+from vocabx_hf.publish.tables import serving_table
 from vocabx_hf.report import Report, json_schema
-from vocabx_hf.report.forecast import Tariff
+from vocabx_hf.report.forecast import ServingPrice
 
 ROWS = toys.tickets(12, seed=1)
 ANSWERS = {row["messages"][1]["content"]: row["messages"][2]["content"] for row in ROWS}
@@ -288,15 +288,15 @@ def test_the_fit_recovers_the_prices_in_a_form_that_prices_reads(adapted_folder)
 
 
 def test_the_saving_in_money_follows_the_measured_times(adapted_folder, bench):
-    result = summary(adapted_folder, Metered(20), Tariff(3.6, 100, training_hours=20))
+    result = summary(adapted_folder, Metered(20), ServingPrice(3.6, 100, training_hours=20))
     expected = {"control_per_month": 1806, "saved_per_month": 1080, "training_cost": 72, "payback_days": 2}
     assert result["money"] == pytest.approx({"requests_per_day": 100, **expected}, rel=1e-3)
     assert "1,080.00 less. The fine-tune cost 72.00 at that price, and pays for itself in 2.0 days" in (
         serving_table(result).caption
     )
-    slower = summary(adapted_folder, Metered(60), Tariff(3.6, 100, training_hours=20))
+    slower = summary(adapted_folder, Metered(60), ServingPrice(3.6, 100, training_hours=20))
     assert (slower["money"]["payback_days"], "never pays" in serving_table(slower).caption) == (None, True)
-    assert "money" not in summary(adapted_folder, Metered(20, ("truncated",)), Tariff(3.6, 100))
+    assert "money" not in summary(adapted_folder, Metered(20, ("truncated",)), ServingPrice(3.6, 100))
     assert "needs both" in bench("--control", "any", "--requests-per-day", 100)[2]
 
 

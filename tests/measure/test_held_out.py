@@ -10,7 +10,7 @@ from vocabx_hf import VocabXError, evaluate, rejudge
 from vocabx_hf.corpus.rendering.render import Renderer
 from vocabx_hf.corpus.seen import SeenPrompts
 from vocabx_hf.measure import evaluation
-from vocabx_hf.measure.generation import Cap
+from vocabx_hf.measure.generation import LengthLimit
 from vocabx_hf.measure.held_out import HeldOut
 from vocabx_hf.measure.scoring import Answer
 from vocabx_hf.tokenizer.loading import stored_report
@@ -55,8 +55,8 @@ def test_repeats_of_a_prompt_count_once_unless_the_system_prompts_hold_the_task(
 def test_both_models_are_capped_by_the_same_length_of_text():
     base, text = toys.tokenizer(), "The parser reads each option in turn."
     n_tokens, in_one_macro = len(base.tokenize(text)), Answer(text, text, [7, 0], True)
-    assert Cap(base, n_tokens + 1).apply(in_one_macro) == in_one_macro
-    cut = Cap(base, 2).apply(in_one_macro)
+    assert LengthLimit(base, n_tokens + 1).apply(in_one_macro) == in_one_macro
+    cut = LengthLimit(base, 2).apply(in_one_macro)
     assert (cut.text, cut.stopped) == (base.convert_tokens_to_string(base.tokenize(text)[:2]), False)
 
 

@@ -18,7 +18,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Gemma3
 
 from vocabx_hf import VocabXCallback, VocabXError, VocabXTokenizerTrainer
 from vocabx_hf.corpus.rendering.render import Renderer
-from vocabx_hf.measure.generation import Cap, generate_answers
+from vocabx_hf.measure.generation import LengthLimit, generate_answers
 from vocabx_hf.publish.verify import assert_valid
 from vocabx_hf.tokenizer import pre_tokenizers
 
@@ -115,7 +115,7 @@ def test_a_family_goes_from_the_callback_to_a_folder_that_stock_loaders_read(cas
     assert old_added.keys() <= set(loaded.all_special_tokens)
     new_stops = torch.tensor(loaded_model.generation_config.eos_token_id).flatten().tolist()
     assert set(stops) <= set(loaded.convert_ids_to_tokens(new_stops)) <= {*stops, loaded.eos_token}
-    (answer,) = generate_answers(loaded_model, loaded, toys.parsed(rows[:1]), Cap(loaded, 64))
+    (answer,) = generate_answers(loaded_model, loaded, toys.parsed(rows[:1]), LengthLimit(loaded, 64))
     assert (answer.text, answer.stopped) == (answer.reference, True)
     assert len(answer.ids) <= 10
     for text in TEXTS:

@@ -18,8 +18,7 @@ from trl import SFTConfig, SFTTrainer
 
 from vocabx_hf import VocabXCallback, VocabXError
 from vocabx_hf.measure.backends import Batch, Completion, Engine, Request, Workload
-from vocabx_hf.measure.backends.sizing import block_size, cache_bytes
-from vocabx_hf.measure.backends.with_vllm import VllmBackend
+from vocabx_hf.measure.backends.with_vllm import VllmBackend, block_size, cache_bytes
 from vocabx_hf.measure.generation import generate
 from vocabx_hf.measure.price_fit import fit_seconds
 from vocabx_hf.model import head

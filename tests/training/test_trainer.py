@@ -11,7 +11,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 from vocabx_hf import Prices, VocabXError, VocabXTokenizerTrainer
 from vocabx_hf.corpus.examples import shapes as examples
 from vocabx_hf.corpus.rendering.render import Renderer
-from vocabx_hf.presets import PRESETS
+from vocabx_hf.options import PRESETS
 
 
 def train(rows, base=None, eval_data=None, **options):

@@ -13,21 +13,11 @@ from typing import Annotated
 import typer
 
 from vocabx_hf import __version__
-from vocabx_hf.cli import (
-    adapt,
-    analyze,
-    bench,
-    build,
-    compare,
-    demo,
-    distill,
-    evaluate,
-    export,
-    push,
-    repair,
-    sft,
-    verify,
-)
+from vocabx_hf.cli import demo
+from vocabx_hf.cli.learning import analyze, build, compare
+from vocabx_hf.cli.measuring import bench, evaluate
+from vocabx_hf.cli.publishing import export, push, repair, verify
+from vocabx_hf.cli.training import adapt, distill, sft
 from vocabx_hf.errors import VocabXError, first_line
 from vocabx_hf.progress import stage
 
@@ -53,22 +43,9 @@ def _options(
     pass
 
 
-for command in (
-    demo.demo,
-    analyze.analyze,
-    build.build,
-    adapt.adapt,
-    distill.distill,
-    evaluate.evaluate,
-    compare.compare,
-    bench.bench,
-    verify.verify,
-    repair.repair,
-    export.export,
-    push.push,
-):
+for command in (demo.demo, analyze, build, adapt, distill, evaluate, compare, bench, verify, repair, export, push):
     app.command()(command)
-app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True}, add_help_option=False)(sft.sft)
+app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True}, add_help_option=False)(sft)
 
 
 def main() -> None:

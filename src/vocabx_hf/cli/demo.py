@@ -1,5 +1,15 @@
+"""`vocabx demo`. Its data is function signatures from the running Python's standard library, each described in JSON.
+
+The answers have all three kinds of text: structure, decisions (`kind`, `required`) and copies (`name`).
+"""
+
+import ast
+import json
+import random
 import sys
+import sysconfig
 import time
+from collections.abc import Iterator
 from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Annotated, Any
@@ -10,7 +20,7 @@ from vocabx_hf.cli.flags import AsJson, Output, Overwrite
 from vocabx_hf.cli.printing import print_result, print_tokens
 from vocabx_hf.errors import needs_train_extra
 from vocabx_hf.folders import REPORT_FILE, TOKENS_FILE, control_folder
-from vocabx_hf.folders.guards import check_not_base, check_writable, staged
+from vocabx_hf.folders.writing import check_not_base, check_writable, staged_output
 from vocabx_hf.options import FinetuneConfig, VocabXConfig
 from vocabx_hf.report import Report
 
@@ -21,6 +31,9 @@ _SECONDS_THAT_LEAVE_TIME = 210
 _MARGIN = 10
 # One at a time, as a reader would try them. The control takes a few seconds for each.
 _N_TIMED = 6
+_SYSTEM = "Describe the Python signature as JSON."
+_MAX_PARAMETERS = 4
+_MAX_LENGTH = 70
 
 
 def demo(
@@ -39,13 +52,12 @@ def demo(
     start = time.monotonic()
     if control is not False:
         check_writable(control_folder(output), overwrite)
-    with staged(output, overwrite) as draft, redirect_stdout(sys.stderr):
+    with staged_output(output, overwrite) as draft, redirect_stdout(sys.stderr):
         with needs_train_extra("`vocabx demo`"):
             from vocabx_hf.training.recipes.adapt import Job, adapt_model
-        from vocabx_hf.cli.demo_data import signature_examples
         from vocabx_hf.corpus.examples.shapes import parse_example
         from vocabx_hf.measure.evaluation import Judging
-        from vocabx_hf.measure.generation import Cap
+        from vocabx_hf.measure.generation import LengthLimit
         from vocabx_hf.measure.held_out import HeldOut
         from vocabx_hf.tokenizer.checks import split_text
         from vocabx_hf.tokenizer.loading import load_tokenizer
@@ -63,7 +75,11 @@ def demo(
         def learn(config: VocabXConfig) -> Vocabulary:
             return learn_vocabulary(Learner(BaseModel.load(base), config), training, held_out)
 
-        vocabulary, job, cap = learn(VocabXConfig()), Job(model, training, FinetuneConfig()), Cap.of(base, held_out)
+        vocabulary, job, cap = (
+            learn(VocabXConfig()),
+            Job(model, training, FinetuneConfig()),
+            LengthLimit.of(base, held_out),
+        )
         new = vocabulary.tokenizer
         report, answers = adapt_model(job, lambda: vocabulary, draft, held_out, cap)
         if control or (control is None and time.monotonic() - start < _SECONDS_THAT_LEAVE_TIME):
@@ -93,7 +109,7 @@ def demo(
 def _with_timing(adapted: Path, control: Path, examples: list[Any]) -> Report:
     """The adapted folder's report, with a short run of `vocabx bench` added."""
     from vocabx_hf.measure.backends import Engine
-    from vocabx_hf.measure.backends.with_transformers import TransformersBackend
+    from vocabx_hf.measure.backends.local import TransformersBackend
     from vocabx_hf.measure.bench import Bench, make_cases
     from vocabx_hf.publish.rendering import update_report
     from vocabx_hf.tokenizer.loading import load_tokenizer
@@ -108,3 +124,43 @@ def _with_timing(adapted: Path, control: Path, examples: list[Any]) -> Report:
     report.add_serving(bench.summary(report, engine, None))
     update_report(report, adapted)
     return report
+
+
+def signature_examples() -> list[dict[str, Any]]:
+    """Chat examples in a fixed shuffled order. No two describe functions of the same name."""
+    functions = {function.name: function for function in _functions()}
+    examples = [_example(function) for _, function in sorted(functions.items())]
+    examples = [example for example in examples if len(example["messages"][1]["content"]) <= _MAX_LENGTH]
+    random.Random(0).shuffle(examples)
+    return examples
+
+
+def _functions() -> Iterator[ast.FunctionDef]:
+    for path in sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py")):
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if isinstance(node, ast.FunctionDef) and not node.name.startswith("_"):
+                arguments = node.args
+                plain = not (arguments.posonlyargs or arguments.kwonlyargs or arguments.vararg or arguments.kwarg)
+                if plain and 0 < len(_parameters(node)) <= _MAX_PARAMETERS:
+                    yield node
+
+
+def _parameters(function: ast.FunctionDef) -> list[dict[str, Any]]:
+    arguments = function.args.args
+    n_required = len(arguments) - len(function.args.defaults)
+    return [
+        {"name": argument.arg, "required": i < n_required}
+        for i, argument in enumerate(arguments)
+        if argument.arg not in ("self", "cls")
+    ]
+
+
+def _example(function: ast.FunctionDef) -> dict[str, Any]:
+    kind = {"self": "method", "cls": "classmethod"}.get(function.args.args[0].arg, "function")
+    description = {"function": function.name, "kind": kind, "parameters": _parameters(function)}
+    turns = {
+        "system": _SYSTEM,
+        "user": f"def {function.name}({ast.unparse(function.args)})",
+        "assistant": json.dumps(description),
+    }
+    return {"messages": [{"role": role, "content": content} for role, content in turns.items()]}

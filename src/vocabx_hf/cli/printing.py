@@ -4,9 +4,8 @@ import json
 import sys
 from collections.abc import Sequence
 
-from vocabx_hf.publish.evaluation_tables import evaluation_tables, verdict_sentence
 from vocabx_hf.publish.outline import headlines, tables
-from vocabx_hf.publish.table import Table
+from vocabx_hf.publish.tables import Table, evaluation_tables, verdict_sentence
 from vocabx_hf.report import Report, printable, sections
 
 _COLOURS = ("black on #fde2b8", "black on #cdeed6", "black on #cfe3fa")

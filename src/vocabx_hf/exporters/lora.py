@@ -14,9 +14,8 @@ from peft.utils.other import TrainableTokensWrapper
 from safetensors.torch import load_file, save_file
 
 from vocabx_hf.errors import VocabXError
-from vocabx_hf.exporters import ExportRequest
-from vocabx_hf.exporters.adapters import base_of, check_fits
-from vocabx_hf.folders.guards import staged
+from vocabx_hf.exporters import ExportRequest, base_of, check_fits
+from vocabx_hf.folders.writing import staged_output
 from vocabx_hf.model.loading import load_model
 from vocabx_hf.model.remap import swap_metadata
 from vocabx_hf.model.seal import accept_seal
@@ -35,15 +34,16 @@ def export(request: ExportRequest) -> None:
     if not isinstance(config, LoraConfig):
         raise VocabXError(f"{folder} is not a LoRA adapter. {_MERGE}")
     model = load_model(base, "auto")
-    if not swap_metadata(model.config):
+    swapped = swap_metadata(model.config)
+    if not swapped:
         raise VocabXError(
             f"{base} has the original vocabulary, so no server could put this adapter on it. Swap it with `vocabx "
             f"adapt --model {base} --data DATA --vocabulary {folder} --epochs 0 -o SWAPPED`, and pass --base SWAPPED."
         )
-    check_fits(folder, model)
+    check_fits(folder, base, swapped["fingerprint"])
     if whole_matrices_in(request.folder, model):
         raise VocabXError(f"This adapter trained the whole embedding or head, which LoRA cannot hold. {_MERGE}")
-    accept_seal(model.get_input_embeddings(), swap_metadata(model.config)["fingerprint"])
+    accept_seal(model.get_input_embeddings(), swapped["fingerprint"])
 
     stored = load_file(request.folder / _WEIGHTS)
     tensors = {name: tensor for name, tensor in stored.items() if ".token_adapter." not in name}
@@ -56,7 +56,7 @@ def export(request: ExportRequest) -> None:
 
     config.trainable_token_indices, config.base_model_name_or_path = None, base
     config.target_modules = {name.rpartition(".lora_")[0].removeprefix("base_model.model.") for name in tensors}
-    with staged(request.output, request.overwrite) as draft:
+    with staged_output(request.output, request.overwrite) as draft:
         config.save_pretrained(str(draft))
         save_file(tensors, draft / _WEIGHTS, {"format": "pt"})
     warn(f"serve it on {base}, with --enable-lora --max-lora-rank {min(n for n in _SERVED_RANKS if n >= rank)}.")

@@ -8,10 +8,9 @@ from pathlib import Path
 from peft import PeftModel
 
 from vocabx_hf.corpus.seen import SeenPrompts
-from vocabx_hf.exporters import ExportRequest
-from vocabx_hf.exporters.adapters import base_of, check_fits, named_base
+from vocabx_hf.exporters import ExportRequest, base_of, check_fits, named_base
 from vocabx_hf.folders import UNTRAINED_KEY
-from vocabx_hf.folders.guards import staged
+from vocabx_hf.folders.writing import staged_output
 from vocabx_hf.hints import FastTokenizer, Model
 from vocabx_hf.model.loading import load_model
 from vocabx_hf.model.merging import check_mergeable
@@ -32,7 +31,7 @@ def export(request: ExportRequest) -> None:
     # An adapter that was trained on quantised weights has learnt their rounding, so it is merged into those.
     recorded = loading_of(request.folder)
     revision = recorded.get("revision") if base == named_base(folder) else None
-    with reading(base, revision), staged(request.output, request.overwrite) as draft:
+    with reading(base, revision), staged_output(request.output, request.overwrite) as draft:
         model = load_model(base, "auto", recorded.get("quantization_config"), revision=revision)
         _merge(model, load_tokenizer(base, revision=revision), folder, draft)
         del model
@@ -43,7 +42,7 @@ def export(request: ExportRequest) -> None:
 def _merge(model: Model, tokenizer: FastTokenizer, folder: str, draft: Path) -> None:
     base = model.name_or_path
     if swapped := swap_metadata(model.config):
-        check_fits(folder, model)
+        check_fits(folder, base, swapped["fingerprint"])
         report = stored_report(folder) or stored_report(base)
         replace_in_place(tokenizer, tokenizer)
         accept_seal(model.get_input_embeddings(), swapped["fingerprint"])

@@ -1,19 +1,35 @@
-"""Write a file or a model's folder whole, or not at all."""
+"""Write a file or a model's folder whole, or not at all.
+
+A command writes over nothing that it cannot make again, unless it is told to.
+"""
 
 from __future__ import annotations
 
 import ctypes
+import hashlib
 import os
 import shutil
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import count
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from vocabx_hf.folders import ANSWERS_FILE, MODEL_FILES, SEEN_FILE, STALE_FILES, model_files
+from vocabx_hf.errors import VocabXError, first_line
+from vocabx_hf.folders import (
+    ANSWERS_FILE,
+    MODEL_FILES,
+    REPORT_FILE,
+    SEEN_FILE,
+    STALE_FILES,
+    beside,
+    has_weights,
+    holds_trained_model,
+    model_files,
+)
 
 # The pickled arguments of an earlier save hold its Hub token, and earlier releases kept the answers in the folder.
 _OF_THE_OLD_MODEL = (
@@ -28,7 +44,7 @@ _RENAME_EXCHANGE = 2
 
 
 @contextmanager
-def replacing_file(path: Path) -> Iterator[Path]:
+def atomic_file(path: Path) -> Iterator[Path]:
     """Yield a draft, which takes the file's place if the block succeeds. A full disk or a kill leaves the old file."""
     draft = path.with_name(f".{path.name}.part")
     try:
@@ -39,12 +55,12 @@ def replacing_file(path: Path) -> Iterator[Path]:
 
 
 def atomic_write(path: Path, text: str) -> None:
-    with replacing_file(path) as draft:
+    with atomic_file(path) as draft:
         draft.write_bytes(text.encode())
 
 
 @contextmanager
-def replacing(output: Path, outdated: tuple[str, ...] = _OF_THE_OLD_MODEL) -> Iterator[Path]:
+def atomic_folder(output: Path, outdated: tuple[str, ...] = _OF_THE_OLD_MODEL) -> Iterator[Path]:
     """Yield a draft folder. If the block succeeds, its files enter `output`, and those that match `outdated` go.
 
     Checkpoints and the user's other files stay. The folder's README.md is in the draft, to be updated.
@@ -162,3 +178,59 @@ def _remove(path: Path) -> None:
 
 def _keystones_first(paths: list[Path]) -> list[Path]:
     return sorted(paths, key=lambda path: _KEYSTONES.index(path.name) if path.name in _KEYSTONES else len(_KEYSTONES))
+
+
+@contextmanager
+def lock_output(output: Path) -> Iterator[None]:
+    """Keep this machine's other runs out of `output`. The lock goes with the process, however that ends."""
+    name = hashlib.sha256(bytes(output.resolve())).hexdigest()[:24]
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(FileLock(Path(tempfile.gettempdir(), f"vocabx-{name}.lock"), timeout=0, mode=0o666))
+        except Timeout:
+            raise VocabXError(f"Another run is writing {output}. Wait for it, or choose another folder.") from None
+        yield
+
+
+@contextmanager
+def staged_output(output: Path, overwrite: bool = False, *, makes_model: bool = True) -> Iterator[Path]:
+    """`atomic_folder` for a command: the folder is locked and checked first, and a saved model outlives an error."""
+    output = output.resolve()
+    with lock_output(output):
+        check_writable(output, overwrite, makes_model)
+        with atomic_folder(output) as draft:
+            try:
+                yield draft
+            except BaseException as error:
+                if not (has_weights(draft) and (draft / "tokenizer.json").exists()):
+                    raise
+                kept = set_beside(draft, output, "unfinished")
+                raise VocabXError(f"{first_line(error)}. The model as it was saved is in {kept}.") from error
+
+
+def set_beside(draft: Path, output: Path, suffix: str) -> Path:
+    """Move a model to a new folder beside `output`, and return that."""
+    names = (beside(output, suffix if number == 1 else f"{suffix}-{number}") for number in count(1))
+    output.resolve().parent.mkdir(parents=True, exist_ok=True)
+    return draft.rename(next(path for path in names if not path.exists()))
+
+
+def check_not_base(output: Path, base: str) -> None:
+    if base and output.exists() and Path(base).exists() and output.samefile(base):
+        raise VocabXError(f"{output} is the base model's own folder. Choose another output folder.")
+
+
+def check_writable(output: Path, overwrite: bool, makes_model: bool = True) -> None:
+    output = output.resolve()
+    if output.exists() and not output.is_dir():
+        raise VocabXError(f"{output} is a file. Name a folder for the output.")
+    if must_stay(output):
+        raise VocabXError(f"{output} is a mount or holds the working directory, so it stays. Name a folder in it.")
+    clear_drafts(output)
+    if overwrite or not any(output.glob("*")):
+        return
+    advice = "Choose another folder, or --overwrite."
+    if holds_trained_model(output) or (has_weights(output) and not makes_model):
+        raise VocabXError(f"{output} holds a model, an adapter or a checkpoint, which would be lost. {advice}")
+    if not (output / REPORT_FILE).exists():
+        raise VocabXError(f"{output} holds files that vocabx did not write. {advice}")

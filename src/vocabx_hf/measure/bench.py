@@ -20,7 +20,7 @@ from vocabx_hf.measure.scoring import Answer, score
 from vocabx_hf.prices import Prices, cost, head_factor
 from vocabx_hf.progress import track
 from vocabx_hf.report import Report, sections
-from vocabx_hf.report.forecast import Tariff
+from vocabx_hf.report.forecast import ServingPrice
 from vocabx_hf.tokenizer.patterns import trie
 
 MODELS = ("control", "adapted")
@@ -104,8 +104,8 @@ class Bench:
     def _completions(self, name: str) -> list[Any]:
         return [completion for _, _, batches in self.turns for completion in batches[name].completions]
 
-    def summary(self, report: Report | None, engine: Engine, tariff: Tariff | None) -> sections.Serving:
-        n_sent, tariff = len(self.turns) * self.batch_size, tariff or Tariff()
+    def summary(self, report: Report | None, engine: Engine, tariff: ServingPrice | None) -> sections.Serving:
+        n_sent, tariff = len(self.turns) * self.batch_size, tariff or ServingPrice()
         prices, price_per_hour = self._prices(report), tariff.price_per_hour
         keys = report.decision_keys if report else []
         result: sections.Serving = {

@@ -20,9 +20,9 @@ from vocabx_hf.corpus.rendering.render import Renderer
 from vocabx_hf.corpus.seen import SeenPrompts
 from vocabx_hf.errors import VocabXError
 from vocabx_hf.folders import ANSWERS_FILE, work_folder
-from vocabx_hf.folders.guards import claimed
+from vocabx_hf.folders.writing import lock_output
 from vocabx_hf.measure.explanation import explain, next_step
-from vocabx_hf.measure.generation import Cap, generate_answers
+from vocabx_hf.measure.generation import LengthLimit, generate_answers
 from vocabx_hf.measure.held_out import HeldOut
 from vocabx_hf.measure.metrics import Metric, fitting_metrics, variety_scores
 from vocabx_hf.measure.own_metric import load_metric
@@ -102,8 +102,8 @@ def evaluate(
     examples = Source(os.fspath(data), split="test") if isinstance(data, (str, os.PathLike)) else data
     seen = SeenPrompts.load(control) | SeenPrompts.load(adapted)
     held_out = HeldOut.of(examples, seen, Renderer(load_tokenizer(adapted)))
-    cap = Cap.of(base, held_out.turns, max_new_tokens)
-    with claimed(Path(adapted)):
+    cap = LengthLimit.of(base, held_out.turns, max_new_tokens)
+    with lock_output(Path(adapted)):
         report = current_report(adapted)
         answers = [answers_of(name, held_out.turns, cap) for name in (control, adapted)]
         pairs = _paired(adapted, report, held_out, answers, "baseline" if is_adapted(base) else "control")
@@ -129,7 +129,7 @@ def rejudge(
     judging = Judging.of(metric, margin, quote_examples)
     answers_path = Path(answers_file or _answers_path(os.fspath(adapted)))
     pairs = AnswerPairs.load(answers_path)
-    with claimed(Path(adapted)):
+    with lock_output(Path(adapted)):
         report = current_report(os.fspath(adapted))
         if report and pairs.weights != _weights_of(report):
             raise VocabXError(
@@ -144,7 +144,7 @@ def _answers_path(adapted: str) -> Path:
     return work_folder(Path(adapted) if Path(adapted).is_dir() else Path(Path(adapted).name)) / ANSWERS_FILE
 
 
-def answers_of(name: str, turns: Sequence[Example], cap: Cap) -> list[Answer]:
+def answers_of(name: str, turns: Sequence[Example], cap: LengthLimit) -> list[Answer]:
     """The model is let go afterwards, so that two are never in memory at once."""
     has_images = any(turn.pictures for turn in turns)
     with stage(f"Answering with {Path(name).name}"):

@@ -38,14 +38,14 @@ _SAMPLING: dict[str, Any] = {"do_sample": True, "temperature": 1.0, "top_k": 0, 
 
 
 @dataclass(frozen=True)
-class Cap:
+class LengthLimit:
     """The longest answer, in one tokenizer's tokens, so that it is the same length of text for every model."""
 
     tokenizer: FastTokenizer
     n_tokens: int
 
     @classmethod
-    def of(cls, tokenizer: FastTokenizer, turns: Sequence[Example], n_tokens: int | None = None) -> Cap:
+    def of(cls, tokenizer: FastTokenizer, turns: Sequence[Example], n_tokens: int | None = None) -> LengthLimit:
         """By default there is room for twice the longest reference."""
         references = (question.reference for question in map(Renderer(tokenizer).question, turns))
         return cls(tokenizer, n_tokens or 18 + 2 * max(map(len, map(tokenizer.tokenize, references)), default=0))
@@ -62,7 +62,7 @@ class Cap:
         return answer if len(ends) < self.n_tokens else replace(answer, text=answer.text[: ends[-1]], stopped=False)
 
 
-def generate_answers(model: Model, processor: Processor, turns: Sequence[Example], cap: Cap) -> list[Answer]:
+def generate_answers(model: Model, processor: Processor, turns: Sequence[Example], cap: LengthLimit) -> list[Answer]:
     """Each turn's own answer, beside the model's greedy one."""
     tokenizer = tokenizer_of(processor)
     questions = list(map(Renderer(tokenizer).question, turns))

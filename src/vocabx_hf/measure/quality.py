@@ -8,7 +8,7 @@ from statistics import fmean
 from vocabx_hf.corpus.examples.example import Example, PlainText
 from vocabx_hf.corpus.rendering.render import Renderer
 from vocabx_hf.hints import FastTokenizer, Model, Processor
-from vocabx_hf.measure.generation import Cap, bits_per_byte, generate_answers
+from vocabx_hf.measure.generation import LengthLimit, bits_per_byte, generate_answers
 from vocabx_hf.measure.metrics import is_partly_right
 from vocabx_hf.measure.scoring import Answer, score
 from vocabx_hf.report import Report, sections
@@ -18,13 +18,13 @@ _MAX_SPELT_OUT = 0.1
 
 
 def measure_quality(
-    model: Model, processor: Processor, examples: Sequence[Example], report: Report, cap: Cap | None = None
+    model: Model, processor: Processor, examples: Sequence[Example], report: Report, cap: LengthLimit | None = None
 ) -> tuple[sections.Quality, list[Answer]]:
     """The report's section, and the model's answer at each turn."""
     tokenizer = tokenizer_of(processor)
     turns = [turn for example in examples for turn in example.turns()]
     texts = [example for example in examples if isinstance(example, PlainText)]
-    answers = generate_answers(model, processor, turns, cap or Cap.of(tokenizer, turns))
+    answers = generate_answers(model, processor, turns, cap or LengthLimit.of(tokenizer, turns))
     quality: sections.Quality = {
         "basis": "measured",
         "data": f"{len(examples):,} evaluation examples",

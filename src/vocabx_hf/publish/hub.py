@@ -25,9 +25,8 @@ from vocabx_hf.folders import (
     model_files,
 )
 from vocabx_hf.progress import warn
-from vocabx_hf.publish.card import is_current
 from vocabx_hf.publish.licences import LICENCE_FILES
-from vocabx_hf.publish.rendering import update_report
+from vocabx_hf.publish.rendering import is_current, update_report
 from vocabx_hf.publish.verify import assert_valid
 from vocabx_hf.tokenizer.loading import stored_report
 

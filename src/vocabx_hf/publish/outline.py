@@ -8,9 +8,17 @@ from collections.abc import Mapping
 from itertools import accumulate, groupby
 from typing import Any
 
-from vocabx_hf.publish.evaluation_tables import evaluation_tables
-from vocabx_hf.publish.serving_tables import figure, forecast_table, gpu_name, serving_table, serving_title
-from vocabx_hf.publish.table import Quoted, Table
+from vocabx_hf.publish.tables import (
+    ROLE_NAMES,
+    Quoted,
+    Table,
+    evaluation_tables,
+    figure,
+    forecast_table,
+    gpu_name,
+    serving_table,
+    serving_title,
+)
 from vocabx_hf.report import CHECKS, Report, printable, saving, sections
 from vocabx_hf.report.forecast import USUAL_CONCURRENCY
 
@@ -24,7 +32,6 @@ SOURCES = {
     "head": "Smaller LM head", "cuts_and_pruning": "Boundaries and pruning",
     "fixed_system": "Fixed system prompt and tools",
 }  # fmt: skip
-ROLE_NAMES = {"system": "System", "user": "User", "tool": "Tools", "assistant": "Answer", "text": "Text"}
 _SHARES = {
     "exact_match": "Exact match", "valid_json": "Valid JSON", "stopped": "Answers that stop",
     "text_in_new_tokens": "Generated text in new tokens",

@@ -1,33 +1,45 @@
-"""Write a folder's report in all its forms: JSON, the list of tokens, the page, the plots and the card."""
+"""Write a folder's report in all its forms: JSON, the list of tokens, the page, the plots and the card.
+
+The card is our part of README.md. What the user wrote there stays.
+"""
 
 from __future__ import annotations
 
 import base64
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import cache
 from pathlib import Path
+from typing import Any, Literal, cast
 
+from huggingface_hub import EvalResult, ModelCard, ModelCardData
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
-from vocabx_hf.folders import PAGE_FILE
-from vocabx_hf.folders.writing import atomic_write, replacing
+from vocabx_hf.errors import VocabXError, first_line
+from vocabx_hf.folders import PAGE_FILE, UNTRAINED_KEY, has_adapter
+from vocabx_hf.folders.writing import atomic_folder, atomic_write
 from vocabx_hf.publish import outline, plots
-from vocabx_hf.publish.card import folder_kind, write_card
-from vocabx_hf.publish.evaluation_tables import verdict_sentence
-from vocabx_hf.publish.table import Quoted
-from vocabx_hf.publish.weights import quantisation_of
+from vocabx_hf.publish.tables import Quoted, verdict_sentence
+from vocabx_hf.publish.verify import quantisation_of
 from vocabx_hf.registry import CONTROL
 from vocabx_hf.report import Report, printable
-from vocabx_hf.tokenizer.loading import reads_images
+from vocabx_hf.tokenizer.loading import reads_images, repo_config
+from vocabx_hf.tokenizer.manifest import MANIFEST_KEY
 
 # A full stop is safe unless it may make a link.
 _ACTIVE = re.compile(r"[^\w ,/.-]|_|-(?=-)|(?<=www)\.")
+_START, _END = "<!-- vocabx: this part is rewritten at each save -->", "<!-- vocabx: end -->"
+_OURS = re.compile(f"{re.escape(_START)}.*{re.escape(_END)}", re.DOTALL)
+_METRICS = {"exact_match": "Exact match", "valid_json": "Valid JSON", "bits_per_byte": "Bits per byte"}
+_EVALUATION_DATA = "vocabx-evaluation-rows"
+_PEFT_FOOTER = re.compile(r"\A\s*### Framework versions(\s*- PEFT \S+)+")
+
+FolderKind = Literal["tokenizer", "adapter", "untrained", "model"]
 
 
 def update_report(report: Report, folder: Path, tags: Iterable[str] = ()) -> None:
     """`write_report` for a folder that is in use: the card never says one thing and the report another."""
-    with replacing(folder, outdated=()) as draft:
+    with atomic_folder(folder, outdated=()) as draft:
         write_report(report, draft, tags, like=folder)
 
 
@@ -91,3 +103,81 @@ def _code(text: str) -> str:
         return f"<code>{_plain(text)}</code>"
     # Markdown takes one space off each end, if both have one.
     return f"` {text} `" if text[0] == text[-1] == " " else f"`{text}`"
+
+
+def folder_kind(folder: Path) -> FolderKind:
+    if config := repo_config(str(folder), "config.json"):
+        return "untrained" if UNTRAINED_KEY in config.get(MANIFEST_KEY, {}) else "model"
+    return "adapter" if has_adapter(folder) else "tokenizer"
+
+
+def is_current(path: Path) -> bool:
+    """Whether a card has our part, and nothing of what PEFT writes that the Hub would reject."""
+    card = read_card(path)
+    return bool(_OURS.search(card.text)) and not any(
+        tag.startswith("base_model:") for tag in card.data.get("tags") or ()
+    )
+
+
+def read_card(path: Path) -> ModelCard:
+    try:
+        return ModelCard(path.read_text(encoding="utf-8-sig") if path.exists() else "---\n{}\n---\n")
+    except Exception as error:  # YAML, encoding and schema errors share no base class.
+        raise VocabXError(f"{path} cannot be read as a model card ({first_line(error)}). Mend or remove it.") from error
+
+
+def write_card(
+    path: Path, body: str, report: Report, kind: FolderKind, tags: Iterable[str], reads_images: bool
+) -> None:
+    card = read_card(path)
+    ours = f"{_START}\n{body}{_END}"
+    # PEFT leaves the Hub's blank form beside an adapter.
+    written = _PEFT_FOOTER.sub("", card.text.replace(ModelCard.from_template(ModelCardData()).text.strip(), ""))
+    text, n_replaced = _OURS.subn(lambda _: ours, written.strip())
+    if not n_replaced:
+        text = f"{text}\n\n{ours}".lstrip()
+
+    defaults = {"library_name": "transformers", **report.base["licence"]}
+    if kind != "tokenizer":
+        defaults["pipeline_tag"] = "image-text-to-text" if reads_images else "text-generation"
+    if report.base["on_hub"]:
+        defaults["base_model"] = report.base["name"]
+    card_data = cast(ModelCardData, card.data)
+    theirs = card_data.to_dict()
+    theirs.pop("model-index", None)
+    # PEFT and TRL name the base as it was loaded, and the Hub rejects a path.
+    was_generated = any(
+        tag.startswith("base_model:") or tag == "generated_from_trainer" for tag in theirs.get("tags", ())
+    )
+    if was_generated or not _is_hub_id(theirs.get("base_model")):
+        theirs.pop("base_model", None)
+    theirs["tags"] = [tag for tag in theirs.get("tags", ()) if not tag.startswith("base_model:")]
+    if kind == "adapter" or theirs.get("library_name") == "peft":
+        theirs["library_name"] = "peft" if kind == "adapter" else "transformers"
+    data = ModelCardData(**(defaults | theirs))
+    data.tags = sorted({"vocabx", *tags, *(data.tags or ())})
+    results = [result for result in card_data.eval_results or () if result.dataset_type != _EVALUATION_DATA]
+    if results := results + _results(report):
+        data.eval_results = results
+        data.model_name = card_data.model_name or f"{report.base['name'].rpartition('/')[2]}-vocabx"
+    atomic_write(path, str(ModelCard(f"---\n{data.to_yaml()}\n---\n\n{text}\n")))
+
+
+def _is_hub_id(name: Any) -> bool:
+    return not isinstance(name, str) or (bool(re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name)) and not Path(name).exists())
+
+
+def _results(report: Report) -> list[EvalResult]:
+    quality: Mapping[str, Any] = report.quality or {}
+    return [
+        EvalResult(
+            task_type="text-generation",
+            dataset_type=_EVALUATION_DATA,
+            dataset_name=quality["data"],
+            metric_type=metric,
+            metric_name=name,
+            metric_value=quality[metric],
+        )
+        for metric, name in _METRICS.items()
+        if quality.get(metric) is not None
+    ]

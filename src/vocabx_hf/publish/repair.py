@@ -11,8 +11,7 @@ from typing import Any
 from vocabx_hf.errors import VocabXError
 from vocabx_hf.folders import PRICES_FILE, SEEN_FILE, STALE_FILES, UNTRAINED_KEY, has_adapter, has_weights
 from vocabx_hf.folders.draft_layers import lacks_draft_layers, tensor_names, without_draft_layers
-from vocabx_hf.folders.guards import claimed
-from vocabx_hf.folders.writing import replacing
+from vocabx_hf.folders.writing import atomic_folder, lock_output
 from vocabx_hf.hints import FastTokenizer
 from vocabx_hf.progress import warn
 from vocabx_hf.publish.licences import copy_licences
@@ -45,7 +44,7 @@ def repair_folder(folder: Path, source: str) -> None:
         report.forget_measurements()
         outdated = (*outdated, PRICES_FILE)
 
-    with claimed(folder), replacing(folder, outdated) as draft:
+    with lock_output(folder), atomic_folder(folder, outdated) as draft:
         if config:
             metadata = config.setdefault(MANIFEST_KEY, repo_config(source, "config.json").get(MANIFEST_KEY, {}))
             if is_retrained:

@@ -121,7 +121,7 @@ class Roofline:
 
 
 @dataclass(frozen=True)
-class Tariff:
+class ServingPrice:
     price_per_hour: float | None = None
     requests_per_day: int | None = None
     training_hours: float | None = None
@@ -129,7 +129,7 @@ class Tariff:
     def money(self, control_seconds: float, share_saved: float) -> sections.Money | None:
         """From the control's time for one request. The hardware is taken to be paid for only while it works.
 
-        >>> money = Tariff(2.0, 36_000, training_hours=3).money(0.5, 0.6)
+        >>> money = ServingPrice(2.0, 36_000, training_hours=3).money(0.5, 0.6)
         >>> money["control_per_month"], money["saved_per_month"], money["payback_days"]
         (300.0, 180.0, 1.0)
         """
@@ -163,7 +163,7 @@ def forecast(
 ) -> list[sections.Forecast]:
     """`prompt` and `answer` hold one request's tokens, `before` and `after`. Empty if the model does not fit."""
     shape, gpu = ModelShape(**deployment["shape"]), Gpu(**deployment["gpu"])
-    tariff = Tariff(deployment["price_per_hour"], deployment["requests_per_day"])
+    tariff = ServingPrice(deployment["price_per_hour"], deployment["requests_per_day"])
     rows: list[sections.Forecast] = []
     for concurrency in CONCURRENCIES:
         before = Roofline(shape, gpu, shape.n_head_rows).seconds(prompt["before"], answer["before"], concurrency)

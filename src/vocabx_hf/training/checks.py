@@ -10,11 +10,11 @@ import torch
 from transformers import PreTrainedModel
 
 from vocabx_hf.errors import VocabXError
-from vocabx_hf.folders.guards import check_not_base
+from vocabx_hf.folders.writing import check_not_base
 from vocabx_hf.hints import AnyTrainer, FastTokenizer, Model
 from vocabx_hf.model.remap import embedding_parameters, swap_metadata, unwrapped
-from vocabx_hf.publish.card import read_card
 from vocabx_hf.publish.hub import create_repo
+from vocabx_hf.publish.rendering import read_card
 from vocabx_hf.tokenizer.loading import tokenizer_of
 from vocabx_hf.tokenizer.manifest import is_adapted, manifest_of
 from vocabx_hf.training.distributed.processes import run_on_main, say

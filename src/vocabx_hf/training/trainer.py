@@ -17,7 +17,7 @@ from transformers import Trainer, TrainerCallback
 from vocabx_hf.corpus.examples.example import Example
 from vocabx_hf.errors import VocabXError
 from vocabx_hf.folders import PAGE_FILE
-from vocabx_hf.folders.guards import claimed
+from vocabx_hf.folders.writing import lock_output
 from vocabx_hf.hints import AnyTrainer, FastTokenizer
 from vocabx_hf.measure.quality import examples_within, measure_quality
 from vocabx_hf.model.hardware import is_sharded, keep_packed_layout
@@ -129,7 +129,7 @@ class VocabXMixin(_Stock):  # type: ignore[misc, valid-type]
             return result
 
         with ExitStack() as stack:
-            run_on_main(lambda: stack.enter_context(claimed(run.outputs.folder)))
+            run_on_main(lambda: stack.enter_context(lock_output(run.outputs.folder)))
             start = time.monotonic()
             if run.stages:
                 result = run.stages.train(fit, resume_from_checkpoint)

@@ -175,7 +175,9 @@ class Learner:
         boundaries = plan_boundaries(base, [*headers, *(Header(text, False) for text in markers)], protections.keys)
         builders: list[LatticeBuilder] = []
         own_answers = config.own_answers is not False
-        marker = SpanTagger(protections, config.rules.is_for_training, base.space_joins_digits, dated, own_answers)
+        marker = SpanTagger(
+            protections, config.resolved_preset.is_for_training, base.space_joins_digits, dated, own_answers
+        )
 
         def new_builder(atomiser: Atomiser) -> LatticeBuilder:
             builders.append(LatticeBuilder(base, boundaries, marker, config, documents.n_bytes, atomiser))
@@ -192,9 +194,9 @@ class Learner:
         selection = self._without(barred, method.choose(given))
         if config.runtime:
             boundaries, selection = as_literals(
-                base, boundaries, selection, documents, markers, config.rules.min_examples
+                base, boundaries, selection, documents, markers, config.resolved_preset.min_examples
             )
-        tokenizer = assemble(base, boundaries, selection, not config.rules.is_for_training)
+        tokenizer = assemble(base, boundaries, selection, not config.resolved_preset.is_for_training)
         builder = builders[-1] if builders else None
         return LearnedVocabulary(
             tokenizer,
@@ -232,9 +234,9 @@ class Learner:
             n_set_aside=n_set_aside,
             max_macros=sys.maxsize if config.max_macros is None else config.max_macros,
             max_subwords=sys.maxsize if config.max_subwords is None else config.max_subwords,
-            min_examples=config.rules.min_examples,
-            is_for_training=config.rules.is_for_training,
-            min_saving=config.rules.saving_ratio * config.rules.min_examples,
+            min_examples=config.resolved_preset.min_examples,
+            is_for_training=config.resolved_preset.is_for_training,
+            min_saving=config.resolved_preset.saving_ratio * config.resolved_preset.min_examples,
             row_share=self._row_share,
             copies=protections.has_copies,
             may_grow=config.vocab_size is None,

@@ -136,7 +136,7 @@ class Reporter:
             "per_1000_requests": _pair(round(before * scale), round(after * scale)),
             "fixed_system_saving_per_1000_requests": round(saved["fixed_system"] * scale) if fixed else None,
         }
-        if fixed and self.config.rules.is_for_training and not self.config.learn_prompts:
+        if fixed and self.config.resolved_preset.is_for_training and not self.config.learn_prompts:
             left = sum(counts.after[role] * prices.of(role) for role in fixed)
             section["learn_prompts_saving_per_1000_requests"] = round(left * scale)
         return section, {name: round(value / (before or 1), 5) for name, value in saved.items()}
@@ -189,7 +189,7 @@ class Reporter:
                 yield f"This is a loss: {name} take {growth:.1%} more tokens than in the base. {cause}"
         saved = saving(_pair(counts.before[written], counts.after[written]))
         if -_LOSS <= saved < _LITTLE:
-            rules, n_examples = self.config.rules, len(self.corpus.learning)
+            rules, n_examples = self.config.resolved_preset, len(self.corpus.learning)
             if is_all_labels(self._remaining):
                 cause = "Each label is one token already, so nothing is left to fuse."
             elif n_examples < 4 * rules.min_examples:
@@ -237,8 +237,8 @@ class Reporter:
                 f"Examples whose own text spells a special token: {self.corpus.n_spelling_special:,}. It is read as "
                 "that token, as in the base, and is part of no new one. Escape it if it is meant as plain text."
             )
-        if self.config.rules.warning and self.config.method != CONTROL:
-            warnings.append(self.config.rules.warning)
+        if self.config.resolved_preset.warning and self.config.method != CONTROL:
+            warnings.append(self.config.resolved_preset.warning)
         return warnings
 
 

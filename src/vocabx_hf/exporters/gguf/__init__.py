@@ -9,15 +9,12 @@ from pathlib import Path
 from vocabx_hf.errors import MissingExtraError, VocabXError
 from vocabx_hf.exporters import ExportRequest
 from vocabx_hf.exporters.gguf import modelfile
-from vocabx_hf.exporters.gguf.prompts import Prompt, made_up_prompts, read_prompts
-from vocabx_hf.exporters.gguf.splitting import Splitting, choose_splitting
+from vocabx_hf.exporters.gguf.splitting import Prompt, Splitting, choose_splitting, made_up_prompts, read_prompts
 from vocabx_hf.folders import has_weights
-from vocabx_hf.folders.guards import claimed
-from vocabx_hf.folders.writing import replacing_file
+from vocabx_hf.folders.writing import atomic_file, lock_output
 from vocabx_hf.hints import FastTokenizer
 from vocabx_hf.progress import warn
-from vocabx_hf.publish.verify import assert_valid
-from vocabx_hf.publish.weights import quantisation_of
+from vocabx_hf.publish.verify import assert_valid, quantisation_of
 from vocabx_hf.tokenizer.loading import load_tokenizer, reads_images, repo_config, stored_report
 from vocabx_hf.tokenizer.manifest import ANY_SPLIT_KEY, MANIFEST_KEY, is_adapted, manifest_of
 
@@ -56,7 +53,7 @@ def export(request: ExportRequest) -> None:
     text = modelfile.render(output.name, family.name, tokenizer, model.generation_config, splitting.adds_bos).encode()
     beside = output.with_name(modelfile.NAME)
     output.parent.mkdir(parents=True, exist_ok=True)
-    with claimed(output), replacing_file(beside) as text_draft, replacing_file(output) as draft:
+    with lock_output(output), atomic_file(beside) as text_draft, atomic_file(output) as draft:
         text_draft.write_bytes(text)
         write_gguf(draft, family, tokenizer, splitting, dtype)
         # Two files cannot change in one step. Without a Modelfile Ollama stops; with another model's it would not.

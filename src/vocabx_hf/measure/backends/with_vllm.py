@@ -1,10 +1,15 @@
-"""Time vLLM's offline engine, stepping it by hand to see when each token comes."""
+"""Time vLLM's offline engine, stepping it by hand to see when each token comes.
+
+It gets only the context and memory that the requests need, so that two models can share one GPU.
+"""
 
 from __future__ import annotations
 
 import os
 import time
+from collections.abc import Callable
 from itertools import count
+from typing import Any
 
 import torch
 from transformers import AutoConfig, AutoModel
@@ -12,7 +17,7 @@ from transformers import AutoConfig, AutoModel
 from vocabx_hf.errors import VocabXError
 from vocabx_hf.measure.backends import Batch, Completion, Engine, Request, Workload, outcome_of
 from vocabx_hf.measure.backends.local import MAX_NGRAM, N_SPECULATED_TOKENS, LocalBackend
-from vocabx_hf.measure.backends.sizing import cache_bytes, context_length
+from vocabx_hf.measure.price_fit import longest_probe
 
 ENVIRONMENT = {
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
@@ -24,6 +29,8 @@ ENVIRONMENT = {
 
 
 _MIN_BATCHED_TOKENS = 8_192
+# vLLM makes a hybrid model's blocks as large as a layer's recurrent state, and each request holds several.
+_BLOCK, _HYBRID_BLOCK = 128, 2_048
 
 
 class VllmBackend(LocalBackend):
@@ -103,3 +110,33 @@ class VllmBackend(LocalBackend):
                         first[output.request_id],
                     )
         return Batch(time.perf_counter() - start, [done[name] for name in names])
+
+
+def context_length(workload: Workload, ids_of: Callable[[str, bool], list[int]], limit: int | None) -> int:
+    """The longest prompt with its answer, probes included, or the model's own limit if that is less."""
+    lengths = [(len(ids_of(request.prompt, request.chat)), request.max_tokens) for request in workload.requests]
+    n_prompt = max(n for n, _ in lengths)
+    if limit and n_prompt >= limit:
+        raise VocabXError(f"A prompt has {n_prompt:,} tokens, and the model reads {limit:,}. Leave out such examples.")
+    needed = max(*map(sum, lengths), longest_probe(n_prompt, workload.batch_size))
+    return min(needed, limit or needed)
+
+
+def cache_bytes(config: Any, n_context: int, batch_size: int, value_bytes: int) -> int:
+    """The keys and values of a full batch, and of one more request, whose prefix can then stay cached."""
+    # Read as a dict, since a config whose layers differ refuses to give one size as an attribute.
+    sizes = config.to_dict()
+    layers = [sizes, *(sizes | each for each in (sizes.get("per_layer_config") or {}).values())]
+    usual = config.hidden_size // config.num_attention_heads
+    width = max(
+        (layer.get("num_key_value_heads") or config.num_attention_heads) * (layer.get("head_dim") or usual)
+        for layer in layers
+    )
+    token_bytes = 2 * config.num_hidden_layers * width * value_bytes
+    return token_bytes * (n_context + 2 * block_size(config)) * (batch_size + 1)
+
+
+def block_size(config: Any) -> int:
+    """The most tokens in one block of a cache. Each request may waste one, and its drafts take another."""
+    kinds = config.to_dict().get("layer_types") or ()
+    return _HYBRID_BLOCK if any(kind in ("linear_attention", "mamba") for kind in kinds) else _BLOCK

@@ -76,10 +76,10 @@ class Protections:
 
 def find_protections(documents: DocumentStore, base: BaseBpe, config: VocabXConfig) -> Protections:
     named, scanner = config.named_protections, AnswerScanner(base.added_pattern)
-    if not (config.finds_protections or named or config.rules.is_for_training):
+    if not (config.finds_protections or named or config.resolved_preset.is_for_training):
         return Protections(scanner)
     sample = [each.map(base.normalise) for each in documents[:_SAMPLE_EXAMPLES].split(_SAMPLE_BYTES)[0]]
-    names = NameFilter(sample, base, config.learn_prompts) if config.rules.is_for_training else None
+    names = NameFilter(sample, base, config.learn_prompts) if config.resolved_preset.is_for_training else None
     if not (config.finds_protections or named):
         return Protections(scanner, names=names)
     admits = names.admits if names else bool
@@ -193,7 +193,7 @@ def _classified(
             continue
         # A choice's labels and leads are written into the tokenizer's regex.
         spelt_out = ((lead, text) for form, lead, text in found.seen if isinstance(form, Choice))
-        strict = config.rules.is_for_training
+        strict = config.resolved_preset.is_for_training
         if private_spans(key, strict) or any(found.is_private(text, strict, len(lead)) for lead, text in spelt_out):
             continue
         leads = frozenset((form, lead) for form, lead, _ in found.seen)
@@ -256,7 +256,7 @@ def _decisions(key: str, found: Evidence, config: VocabXConfig) -> frozenset[tup
         if text
         and found.n_examples[text] >= MIN_PUBLIC_EXAMPLES
         and len(text.encode()) <= MAX_DECISION_BYTES
-        and not private_spans(lead + text, config.rules.is_for_training)
-        and not found.is_private(text, config.rules.is_for_training)
+        and not private_spans(lead + text, config.resolved_preset.is_for_training)
+        and not found.is_private(text, config.resolved_preset.is_for_training)
         and not config.excludes(f' "{text}"')
     )

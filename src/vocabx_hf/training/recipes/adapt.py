@@ -18,7 +18,7 @@ from vocabx_hf.corpus.rendering.render import Renderer
 from vocabx_hf.corpus.seen import SeenPrompts
 from vocabx_hf.errors import VocabXError
 from vocabx_hf.folders import work_folder
-from vocabx_hf.measure.generation import Cap
+from vocabx_hf.measure.generation import LengthLimit
 from vocabx_hf.measure.quality import measure_quality
 from vocabx_hf.measure.scoring import Answer
 from vocabx_hf.model.hardware import has_fast_bfloat16
@@ -71,7 +71,11 @@ def digest_of(*parts: Any) -> str:
 
 
 def adapt_model(
-    job: Job, learn: Callable[[], Vocabulary], folder: Path, scored: Sequence[Example] = (), cap: Cap | None = None
+    job: Job,
+    learn: Callable[[], Vocabulary],
+    folder: Path,
+    scored: Sequence[Example] = (),
+    cap: LengthLimit | None = None,
 ) -> tuple[Report, list[Answer]]:
     """Returns the report, and the reloaded folder's answer at each turn of the `scored` examples."""
     report, device = _swap_and_train(job, learn, folder)

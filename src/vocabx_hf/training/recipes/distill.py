@@ -17,10 +17,9 @@ from vocabx_hf.corpus.rendering.render import Renderer
 from vocabx_hf.corpus.seen import SeenPrompts
 from vocabx_hf.errors import VocabXError
 from vocabx_hf.folders import ANSWERS_FILE, has_adapter, has_weights, work_folder
-from vocabx_hf.folders.guards import check_not_base, set_beside
-from vocabx_hf.folders.writing import replacing
+from vocabx_hf.folders.writing import atomic_folder, check_not_base, set_beside
 from vocabx_hf.measure.evaluation import Judging, compare
-from vocabx_hf.measure.generation import Cap
+from vocabx_hf.measure.generation import LengthLimit
 from vocabx_hf.measure.held_out import HeldOut, split_by_prompt
 from vocabx_hf.measure.verdict import MIN_EXAMPLES
 from vocabx_hf.options import FinetuneConfig, VocabXConfig
@@ -64,7 +63,7 @@ def whole_teacher(name: str, output: Path) -> str:
     base, revision = config.get("base_model_name_or_path") or "", config.get("revision")
     check_not_base(output, base)
     merged = work_folder(output) / Path(name).resolve().name
-    with stage("Merging the adapter"), reading(base, revision), replacing(merged) as draft:
+    with stage("Merging the adapter"), reading(base, revision), atomic_folder(merged) as draft:
         AutoPeftModelForCausalLM.from_pretrained(name, dtype="auto").merge_and_unload().save_pretrained(draft)
         has_tokenizer = Path(name, "tokenizer_config.json").exists()
         (load_tokenizer(name) if has_tokenizer else load_tokenizer(base, revision=revision)).save_pretrained(draft)
@@ -100,14 +99,14 @@ class Search:
         for number in range(1, n_attempts + 1):
             config = replace(plan.config, own_answers=own.are_enough)
             if number > 1:
-                config = replace(config, min_examples=config.rules.min_examples * _STEP ** (number - 1))
+                config = replace(config, min_examples=config.resolved_preset.min_examples * _STEP ** (number - 1))
             vocabulary = self._learn(config, training)
             if vocabulary.report.fingerprint == earlier:
                 continue
             earlier = vocabulary.report.fingerprint
 
             folder = self._trained(vocabulary, training)
-            cap = Cap(self._tokenizer, plan.max_new_tokens)
+            cap = LengthLimit(self._tokenizer, plan.max_new_tokens)
             theirs = self._answerer.answers_to_judge(validation.turns, cap)
             student = Answerer(str(folder), load_tokenizer(str(folder)), folder.name, self._work)
             ours = student.answers_to_judge(validation.turns, cap)
@@ -181,7 +180,7 @@ class Search:
         job = Job(self._teacher, training, recipe, disabled_steps=self._plan.config.disabled_steps)
         folder = self._work / f"attempt-{digest_of(self._identity, vocabulary.report.fingerprint, job)}"
         if not has_weights(folder):
-            with replacing(folder) as draft:
+            with atomic_folder(folder) as draft:
                 adapt_model(job, lambda: vocabulary, draft)
         return folder
 
@@ -192,7 +191,7 @@ class Search:
         if would_displace_better(report, self._output):
             place = set_beside(folder, self._output, "worse")
         else:
-            with replacing(self._output) as draft:
+            with atomic_folder(self._output) as draft:
                 shutil.copytree(folder, draft, ignore=shutil.ignore_patterns("README.md"), dirs_exist_ok=True)
                 write_report(report, draft)  # Into the output's own README.md, if it has one.
         for path in self._work.glob("attempt-*"):

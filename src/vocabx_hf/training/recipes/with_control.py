@@ -7,9 +7,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from vocabx_hf.folders import ANSWERS_FILE, control_folder, holds_trained_model, work_folder
-from vocabx_hf.folders.guards import staged
+from vocabx_hf.folders.writing import staged_output
 from vocabx_hf.measure.evaluation import Judging, compare
-from vocabx_hf.measure.generation import Cap
+from vocabx_hf.measure.generation import LengthLimit
 from vocabx_hf.measure.held_out import HeldOut
 from vocabx_hf.measure.scoring import Answer
 from vocabx_hf.options import VocabXConfig
@@ -27,14 +27,14 @@ def judge_against_control(
     adapted: Path,
     answers: list[Answer],
     held_out: HeldOut,
-    cap: Cap,
+    cap: LengthLimit,
     judging: Judging,
     output: Path,
     overwrite: bool,
 ) -> sections.Evaluation:
     """`adapted` holds the model that gave `answers`, and is to become `output`. The control goes beside that."""
     warn(f"training the control, with the base's vocabulary, into {control_folder(output)}.")
-    with staged(control_folder(output), overwrite) as draft:
+    with staged_output(control_folder(output), overwrite) as draft:
         _, theirs = adapt_model(
             replace(job, checkpoints=None), lambda: learn(VocabXConfig(method=CONTROL)), draft, held_out.turns, cap
         )

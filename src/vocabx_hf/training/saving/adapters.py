@@ -11,7 +11,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from vocabx_hf.folders import has_weights
-from vocabx_hf.folders.writing import replacing_file
+from vocabx_hf.folders.writing import atomic_file
 from vocabx_hf.hints import Model
 from vocabx_hf.model.remap import swap_metadata, unwrapped
 from vocabx_hf.model.revision import revision_of
@@ -42,7 +42,7 @@ class AdapterSaver:
         if not (keywords.get("is_main_process", True) and path.exists()):
             return
         metadata = {"format": "pt", MANIFEST_KEY: json.dumps(self._loading())}
-        with replacing_file(path) as draft:
+        with atomic_file(path) as draft:
             save_file(self._for_the_base() | load_file(path), draft, metadata)
         if not folder.name.startswith("checkpoint-"):
             self._tokenizer.save_pretrained(folder)

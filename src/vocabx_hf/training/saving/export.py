@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from vocabx_hf.corpus.seen import SeenPrompts
-from vocabx_hf.folders.writing import replacing
+from vocabx_hf.folders.writing import atomic_folder
 from vocabx_hf.hints import Model, Processor
 from vocabx_hf.model.remap import unwrapped
 from vocabx_hf.model.saving import save_weights, take_part_in_saving
@@ -42,7 +42,7 @@ def export_model(
     with stage("Saving the model"), take_part_in_saving(model) as tensors:
         if not writes:
             return
-        with replacing(folder) as draft:
+        with atomic_folder(folder) as draft:
             save_weights(model, tensors, draft, dtype)
             _save_processor(processor, base, draft)
             with optional("the model is saved without its base's licence, which you should copy in"):

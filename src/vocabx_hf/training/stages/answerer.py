@@ -20,9 +20,8 @@ from vocabx_hf.corpus.rendering.render import Question, Renderer
 from vocabx_hf.folders import has_weights
 from vocabx_hf.folders.writing import atomic_write
 from vocabx_hf.hints import Model, Processor
-from vocabx_hf.measure.backends import Engine, Request, Workload
-from vocabx_hf.measure.backends.worker import Worker
-from vocabx_hf.measure.generation import Cap, complete, generate_answers
+from vocabx_hf.measure.backends import Engine, Request, Worker, Workload
+from vocabx_hf.measure.generation import LengthLimit, complete, generate_answers
 from vocabx_hf.measure.scoring import Answer
 from vocabx_hf.model.head import evaluating
 from vocabx_hf.model.loading import load_for_answering
@@ -77,7 +76,7 @@ class Answerer:
             Written(each.prefill + line["answer"], line["stopped"]) for each, line in zip(prompts, lines, strict=True)
         ]
 
-    def answers_to_judge(self, turns: Sequence[Example], cap: Cap) -> list[Answer]:
+    def answers_to_judge(self, turns: Sequence[Example], cap: LengthLimit) -> list[Answer]:
         """With their ids, which a verdict counts."""
         references = [turn.texts() for turn in turns]
         file = self._folder / f"judged-{self._key(list(map(_asked, turns)), references, cap.n_tokens)}.json"

@@ -23,14 +23,14 @@ from vocabx_hf.folders import ANSWERS_FILE, work_folder
 from vocabx_hf.folders.writing import can_write
 from vocabx_hf.hints import AnyTrainer
 from vocabx_hf.measure.evaluation import compare
-from vocabx_hf.measure.generation import Cap, generate_answers
+from vocabx_hf.measure.generation import LengthLimit, generate_answers
 from vocabx_hf.measure.held_out import HeldOut, split_by_prompt
 from vocabx_hf.measure.scoring import Answer
 from vocabx_hf.model.hardware import is_sharded
 from vocabx_hf.model.head import evaluating
 from vocabx_hf.model.remap import unwrapped
 from vocabx_hf.progress import stage
-from vocabx_hf.publish.evaluation_tables import verdict_sentence
+from vocabx_hf.publish.tables import verdict_sentence
 from vocabx_hf.report.digests import digest
 from vocabx_hf.tokenizer.loading import context_of, load_processor, reading, repo_file
 from vocabx_hf.tokenizer.vocabulary import Vocabulary
@@ -67,7 +67,7 @@ class Stages:
         self._result: TrainOutput | None = None
         self._examples: Sequence[Example] | None = None
         """What the new vocabulary trains on, once it has been swapped in."""
-        self._judged: tuple[HeldOut, Cap, list[Answer]] | None = None
+        self._judged: tuple[HeldOut, LengthLimit, list[Answer]] | None = None
         """The turns that the verdict rests on, their longest answer, and the control's answers."""
         self._control = "the teacher"
 
@@ -225,7 +225,7 @@ class Stages:
             return []
         turns = [held_out.turns[at] for at in fitting]
         held_out = replace(held_out, turns=turns, chat_numbers=[held_out.chat_numbers[at] for at in fitting])
-        cap = Cap.of(self._plan.base.tokenizer, turns)
+        cap = LengthLimit.of(self._plan.base.tokenizer, turns)
         control = answerer.answers_to_judge(turns, cap)
         self._judged = held_out, cap, control
         pairs = zip(turns, control, strict=True)

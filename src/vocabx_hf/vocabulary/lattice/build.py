@@ -124,7 +124,7 @@ class LatticeBuilder:
 
     def segments(self, text: str, guarded: bool) -> Iterator[tuple[int, int]]:
         """The spans between added tokens and forced boundaries. With `guarded`, private strings are left out."""
-        private = private_spans(text, self._config.rules.is_for_training) if guarded else []
+        private = private_spans(text, self._config.resolved_preset.is_for_training) if guarded else []
         hidden = [(start - (text[start - 1 : start] == " "), end) for start, end in reversed(private)]
         start = 0
         for end, resume in [*(match.span() for match in self._base.added_pattern.finditer(text)), (len(text), 0)]:

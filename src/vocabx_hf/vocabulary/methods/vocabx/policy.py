@@ -161,7 +161,7 @@ def rules_of(config: VocabXConfig) -> list[Rule]:
     for name in config.disabled_rules:
         check_choice("admission rule", name, [rule.name for rule in RULES])
     # `max` keeps only the rule for the values that the user names in `protect`.
-    rules = RULES if config.rules.is_for_training else RULES[:1]
+    rules = RULES if config.resolved_preset.is_for_training else RULES[:1]
     return [rule for rule in rules if rule.name not in config.disabled_rules]
 
 
@@ -181,8 +181,8 @@ def leaves_prompts_alone(repeats: Repeats, min_examples: int) -> Veto:
 def apply_policy(repeats: Repeats, config: VocabXConfig, barred: Sequence[str]) -> tuple[Array, Array]:
     """The two masks of a `Veto`, over the guarantees and the rules that apply."""
     vetoes = [keeps_guarantees(repeats, barred), *(rule.veto(repeats) for rule in rules_of(config))]
-    if config.rules.is_for_training and not config.learn_prompts:
-        vetoes.append(leaves_prompts_alone(repeats, config.rules.min_examples))
+    if config.resolved_preset.is_for_training and not config.learn_prompts:
+        vetoes.append(leaves_prompts_alone(repeats, config.resolved_preset.min_examples))
     macros = np.logical_or.reduce([veto.macros for veto in vetoes])
     positions = np.logical_or.reduce([veto.positions for veto in vetoes if veto.positions is not None])
     return macros, positions

@@ -1,24 +1,77 @@
+"""The commands that set an adapted model beside its control: `evaluate` and `bench`."""
+
 import json
 import math
 import os
 import sys
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, redirect_stdout
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from vocabx_hf.cli.flags import AsJson, DataReader, takes_data_reader
-from vocabx_hf.cli.printing import print_table
-from vocabx_hf.errors import VocabXError
-from vocabx_hf.folders.guards import claimed
+from vocabx_hf.cli.flags import AsJson, DataReader, Margin, MetricName, QuoteExamples, takes_data_reader
+from vocabx_hf.cli.printing import print_table, print_verdict
+from vocabx_hf.errors import VocabXError, needs_train_extra
+from vocabx_hf.folders.writing import lock_output
 from vocabx_hf.measure.backends import Engine, Workload
+from vocabx_hf.options import DEFAULT_MARGIN
 from vocabx_hf.progress import warn
-from vocabx_hf.report import Report, sections
-from vocabx_hf.report.forecast import Tariff
+from vocabx_hf.report import PASSING, Report, sections
+from vocabx_hf.report.forecast import ServingPrice
 
 Address = Annotated[str | None, typer.Option(help="An OpenAI-compatible server. Its key is read from VOCABX_API_KEY.")]
+
+
+@takes_data_reader(split="test")
+def evaluate(
+    reader: DataReader,
+    adapted: Annotated[str, typer.Option(help="The adapted folder. The verdict goes into its report.")],
+    control: Annotated[str | None, typer.Option(help="A plain fine-tune: a folder or a Hub id.")] = None,
+    data: Annotated[str | None, typer.Option(help="Examples with answers, that neither model trained on.")] = None,
+    metric: MetricName = None,
+    margin: Margin = DEFAULT_MARGIN,
+    rejudge: Annotated[
+        bool, typer.Option("--rejudge", help="Judge the saved answers again, in place of --control and --data.")
+    ] = False,
+    replace: Annotated[
+        bool, typer.Option("--replace", help="Replace a verdict that the folder holds on other data.")
+    ] = False,
+    max_new_tokens: Annotated[
+        int | None, typer.Option(min=1, help="In the control's tokens. Default: twice the longest reference.")
+    ] = None,
+    quote_examples: QuoteExamples = False,
+    answers: Annotated[
+        Path | None, typer.Option(help="Where the answers are saved. Default: beside the adapted folder.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Say whether an adapted model is as good as its control. Exits 1 if it is worse, or if that is unclear."""
+    if rejudge and (control or data or max_new_tokens):
+        raise VocabXError("--rejudge generates nothing. Leave out --control, --data and --max-new-tokens.")
+    if not rejudge and not (control and data):
+        raise VocabXError("Give --control and --data; or --rejudge, to judge the saved answers again.")
+    examples = reader.read(data) if data else []
+    options: dict[str, Any] = {"metric": metric, "margin": margin, "quote_examples": quote_examples}
+    options |= {"answers_file": answers, "replace": replace}
+    with redirect_stdout(sys.stderr):
+        with needs_train_extra("`vocabx evaluate`"):
+            from vocabx_hf.measure import evaluation
+
+        if control:
+            result = evaluation.evaluate(control, adapted, examples, max_new_tokens=max_new_tokens, **options)
+        else:
+            result = evaluation.rejudge(adapted, **options)
+    if as_json:
+        print(json.dumps(result, indent=2))
+    else:
+        from vocabx_hf.tokenizer.loading import stored_report
+
+        report = stored_report(adapted) if Path(adapted).is_dir() else None
+        print_verdict(result, report if report and report.evaluation == result else None)
+    if result["verdict"] not in PASSING:
+        raise typer.Exit(1)
 
 
 @takes_data_reader(split="test")
@@ -54,8 +107,8 @@ def bench(
     as_json: AsJson = False,
 ) -> None:
     """Measure time, cost and quality beside a control, and fit the prices of tokens."""
+    from vocabx_hf.measure.backends import Worker
     from vocabx_hf.measure.backends.server import ServerBackend
-    from vocabx_hf.measure.backends.worker import Worker
     from vocabx_hf.measure.bench import Bench, make_cases
     from vocabx_hf.publish.repair import current_report
     from vocabx_hf.tokenizer.loading import context_of, load_processor, tokenizer_of
@@ -76,7 +129,7 @@ def bench(
         warn("the folder's report is left as it was: both models are adapted, so neither is a control.")
     results = []
     with ExitStack() as stack:
-        stack.enter_context(claimed(adapted))
+        stack.enter_context(lock_output(adapted))
         backends: dict[str, Any] = {}
         for role, name, address, flag in (
             ("control", base, base_url or url, "--control"),
@@ -118,19 +171,21 @@ def _engine(backend: str | None, url: str | None, speculate: bool, prefix_cachin
     return Engine(backend, speculate, prefix_caching if backend == "vllm" else None)
 
 
-def _tariff(price: float | None, requests_per_day: int | None, hours: float | None, report: Report | None) -> Tariff:
+def _tariff(
+    price: float | None, requests_per_day: int | None, hours: float | None, report: Report | None
+) -> ServingPrice:
     if (requests_per_day or hours is not None) and not (price and requests_per_day):
         raise VocabXError("The saving in money needs both --requests-per-day and a --price-per-hour above 0.")
     if not all(math.isfinite(value or 0) for value in (price, hours)):
         raise VocabXError("--price-per-hour and --training-hours take finite numbers.")
     if hours is None and report and "training_seconds" in report.cost:
         hours = report.cost["training_seconds"] / 3600
-    return Tariff(price, requests_per_day, hours)
+    return ServingPrice(price, requests_per_day, hours)
 
 
 def _store(report: Report | None, result: sections.Serving, folder: Path) -> None:
     from vocabx_hf.publish.rendering import update_report
-    from vocabx_hf.publish.serving_tables import miscount_warning
+    from vocabx_hf.publish.tables import miscount_warning
 
     if report:
         report.add_serving(result)
@@ -142,7 +197,7 @@ def _store(report: Report | None, result: sections.Serving, folder: Path) -> Non
 
 
 def _print(results: list[sections.Serving], as_json: bool, other: str) -> None:
-    from vocabx_hf.publish.serving_tables import serving_table
+    from vocabx_hf.publish.tables import serving_table
 
     if as_json:
         print(json.dumps(results, indent=2))

@@ -1,16 +1,20 @@
+"""The commands that learn a vocabulary and touch no weights: `analyze`, `build` and `compare`."""
+
 import json
 import sys
 from collections.abc import Sequence
 from itertools import accumulate
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from vocabx_hf.cli.flags import AsJson, BuildRequest, takes_build_request
-from vocabx_hf.cli.printing import print_table, print_tables, print_tokens, print_warnings
+from vocabx_hf.cli.flags import AsJson, BuildRequest, Output, Overwrite, takes_build_request
+from vocabx_hf.cli.printing import print_result, print_table, print_tables, print_tokens, print_warnings
 from vocabx_hf.errors import VocabXError
+from vocabx_hf.folders.writing import atomic_write, check_not_base, staged_output
 from vocabx_hf.options import VocabXConfig
-from vocabx_hf.publish.serving_tables import forecast_table
+from vocabx_hf.publish.tables import comparison_table, forecast_table
 from vocabx_hf.registry import CONTROL
 from vocabx_hf.report import Report, change, saving, visible
 
@@ -18,6 +22,8 @@ from vocabx_hf.report import Report, change, saving, visible
 _SHOWN_CHARACTERS = 110
 # Of each kind. --details lists them all.
 _N_KEYS_NAMED = 4
+Plot = Annotated[Path, typer.Option("--plot", help="The SVG file to draw the plot in.")]
+_MARK = "Drawn by vocabx compare"
 
 
 @takes_build_request
@@ -35,7 +41,7 @@ def analyze(
     report = _drift(request, fail_below is not None)
     if report is None:
         report = request.learn().report
-        report.route = advise(report, request.config.rules.min_examples)
+        report.route = advise(report, request.config.resolved_preset.min_examples)
     print_warnings(report)
     if as_json:
         print(json.dumps(report.to_dict(), indent=2))
@@ -102,3 +108,40 @@ def _protected(report: Report) -> str:
         if keys:
             clauses.append(f"{', '.join(keys[:_N_KEYS_NAMED])}{more} ({kind}: {treatment})")
     return f"Protected: {'; '.join(clauses)}." if clauses else "No key is protected."
+
+
+@takes_build_request
+def build(request: BuildRequest, output: Output, overwrite: Overwrite = False, as_json: AsJson = False) -> None:
+    """Write the new tokenizer and its report. The model's folder may hold only a tokenizer."""
+    check_not_base(output, request.model)
+    with staged_output(output, overwrite, makes_model=False) as folder:
+        from vocabx_hf.publish.licences import copy_licences
+        from vocabx_hf.publish.rendering import write_report
+
+        vocabulary = request.learn()
+        vocabulary.tokenizer.save_pretrained(folder)
+        copy_licences(request.model, folder, output)
+        write_report(vocabulary.report, folder)
+    print_result(vocabulary.report, as_json)
+
+
+@takes_build_request
+def compare(request: BuildRequest, plot: Plot = Path("vocabx_compare.svg"), as_json: AsJson = False) -> None:
+    """Run every method on the same examples, held-out split and size. With --method, only that one and vocabx."""
+    if plot.suffix != ".svg" or not plot.parent.is_dir():
+        raise VocabXError(f"The plot cannot be written to {plot}. Give --plot a name ending in .svg, in a folder.")
+    if plot.exists() and _MARK.encode() not in plot.read_bytes():
+        raise VocabXError(f"{plot} is not a plot of this command's. Give --plot another name.")
+    from vocabx_hf.publish.plots import comparison_plot
+    from vocabx_hf.vocabulary.compare import compare as compare_methods
+
+    methods = list(dict.fromkeys(("vocabx", request.config.method))) if "method" in request.named else []
+    result = compare_methods(request.learner(), request.data, request.eval_data, methods)
+    if request.n_skipped:
+        print(f"Warning: {request.skipped_warning}", file=sys.stderr)
+    if as_json:
+        print(json.dumps(result, indent=2))
+    else:
+        print_table(comparison_table(result))
+    atomic_write(plot, f"{comparison_plot(result)}<!-- {_MARK} -->\n")
+    print(f"The plot is in {plot}.", file=sys.stderr)
