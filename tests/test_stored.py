@@ -8,6 +8,7 @@ import shutil
 from functools import cache
 from pathlib import Path
 
+import gguf
 import jsonschema
 import pytest
 import torch
@@ -20,9 +21,11 @@ from vocabx_hf.publish.rendering import write_report
 from vocabx_hf.publish.verify import assert_valid
 from vocabx_hf.report import json_schema
 from vocabx_hf.tokenizer.loading import stored_report
+from vocabx_hf.tokenizer.manifest import manifest_of
 
 DATA = Path(__file__).parent / "data"
-RELEASES = [DATA / "format_1", DATA / "release_0_2"]  # Commits 0477ce6 and 58beda0.
+# Commits 0477ce6 and 58beda0, and a vocabulary that runtime="llama.cpp" made while that option did something.
+RELEASES = [DATA / "format_1", DATA / "release_0_2", DATA / "literals"]
 BASE = RELEASES[0] / "base"
 EXAMPLES = list(map(json.loads, (RELEASES[0] / "examples.jsonl").read_text().splitlines()))
 
@@ -103,3 +106,12 @@ def test_training_goes_on_from_a_stored_folder(stored, tmp_path):
     sft(str(model), None, EXAMPLES, config(tmp_path), callbacks=[VocabXCallback(**options)]).train()
     assert_ids(tmp_path, stored)
     assert_valid(tmp_path)
+
+
+def test_a_vocabulary_with_literals_trains_and_is_exported_with_them(vocabx, tmp_path):
+    stored, trained = DATA / "literals" / "built", tmp_path / "trained"
+    sft(str(BASE), None, EXAMPLES, config(trained), callbacks=[VocabXCallback(vocabulary=stored)]).train()
+    assert vocabx("export", trained, "--format", "gguf", "-o", tmp_path / "model.gguf")[0] == 0
+    types = gguf.GGUFReader(tmp_path / "model.gguf").fields["tokenizer.ggml.token_type"].contents()
+    marked = [i for i, kind in enumerate(types) if kind == gguf.TokenType.USER_DEFINED]
+    assert marked == manifest_of(AutoTokenizer.from_pretrained(stored))["literals"] != []

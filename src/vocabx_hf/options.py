@@ -12,7 +12,8 @@ from typing import Any
 
 from vocabx_hf.errors import VocabXError
 from vocabx_hf.prices import Prices
-from vocabx_hf.registry import CONTROL, LLAMA_CPP, METHODS
+from vocabx_hf.progress import warn
+from vocabx_hf.registry import CONTROL, METHODS
 
 DEFAULT_VOCAB_SIZE = 65_536
 DEFAULT_MARGIN = 1.0
@@ -75,7 +76,7 @@ class VocabXConfig:
         vocabulary: A folder that `vocabx build` wrote. Its tokenizer is used as it is, and none is learnt.
         exclude: Strings that no new token may contain.
         disabled_rules: The names of admission rules to switch off. docs/options.md lists them.
-        runtime: "llama.cpp" makes the tokenizer give the ids that stock llama.cpp and Ollama do, for every prompt.
+        runtime: Does nothing now. Any model can be exported for llama.cpp.
         own_answers: Whether to train in two stages, the second on the model's own answers. "auto" does so where
             the answers hold prose. With False, prose is fused less.
         learn_prompts: Whether text that only prompts have, such as the system prompt, may become tokens.
@@ -108,7 +109,7 @@ class VocabXConfig:
     vocabulary: str | os.PathLike[str] | None = _option(None, "A folder that `vocabx build` wrote, to use as it is.")  # noqa: RUF009
     exclude: Sequence[str] = _option((), "A string that no new token may contain; may repeat.")
     disabled_rules: Sequence[str] = _option((), "The name of an admission rule to switch off; may repeat.")
-    runtime: str | None = _option(None, f"'{LLAMA_CPP}': split every prompt exactly as llama.cpp and Ollama do.")
+    runtime: str | None = _option(None, "Does nothing now. Any model can be exported for llama.cpp.")
     own_answers: bool | str = _option(
         "auto", "Train in two stages, the second on the model's own answers: 'auto' (for prose), 'true' or 'false'."
     )
@@ -149,9 +150,9 @@ class VocabXConfig:
         elif self.protect is not None:
             check_choice("protect setting", self.protect, ("auto", "none"))
         if self.runtime is not None:
-            check_choice("runtime", self.runtime, [LLAMA_CPP])
-            if self.method not in ("vocabx", CONTROL) or not self.resolved_preset.is_for_training:
-                raise VocabXError(f"runtime={LLAMA_CPP!r} needs method='vocabx', and another preset than 'max'.")
+            check_choice("runtime", self.runtime, ["llama.cpp"])
+            warn("runtime='llama.cpp' does nothing now: `vocabx export --format gguf` needs no option. Leave it out.")
+            object.__setattr__(self, "runtime", None)
         self._check_strings("exclude")
         self._check_strings("disabled_rules")
         self._check_training()

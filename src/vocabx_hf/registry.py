@@ -15,8 +15,6 @@ class Method:
 
 CONTROL = "none"
 """The `method` that keeps the base's vocabulary."""
-LLAMA_CPP = "llama.cpp"
-"""The `runtime` whose way of splitting text a vocabulary can be held to."""
 METHODS = {
     "vocabx": Method("vocabx", values_tokens=True),
     "fvt": Method("baselines.fvt", plain_mean=True),

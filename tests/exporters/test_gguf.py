@@ -3,6 +3,7 @@
 import json
 import random
 import shutil
+from pathlib import Path
 
 import gguf
 import numpy as np
@@ -12,12 +13,11 @@ import toys
 from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
-from vocabx_hf import VocabXTokenizerTrainer
+from vocabx_hf import VocabXConfig
 from vocabx_hf.corpus.rendering.render import Renderer
 from vocabx_hf.exporters.gguf.modelfile import go_template
 from vocabx_hf.exporters.gguf.splitting import Prompt, choose_splitting, made_up_prompts
-from vocabx_hf.publish.verify import assert_valid
-from vocabx_hf.report import saving
+from vocabx_hf.tokenizer.loading import stored_report
 
 
 @pytest.fixture
@@ -158,19 +158,19 @@ def test_the_modelfiles_template_keeps_a_default_system_prompt_and_is_left_out_i
     assert go_template(Renderer(toys.tokenizer(template=numbered)), "") is None
 
 
-@pytest.mark.parametrize("style", toys.STYLES)
-def test_under_the_runtime_option_every_text_gets_llama_cpps_ids(style, tmp_path):
-    trainer = VocabXTokenizerTrainer(toys.tokenizer(style), runtime="llama.cpp")
-    new = trainer.train_from_iterator(toys.tickets())
-    new.save_pretrained(tmp_path)
-    assert_valid(tmp_path)
-    assert saving(trainer.report.tokens["fields"]["assistant"]) > 0.5
-    assert len(new.tokenize("BillingDispute")) == 1
+def test_the_runtime_option_only_warns(caplog):
+    assert VocabXConfig(runtime="llama.cpp") == VocabXConfig()
+    assert caplog.text.count("does nothing now") == 1
+
+
+def test_a_stored_tokenizer_with_literals_gives_every_text_llama_cpps_ids():
+    folder = Path(__file__).parents[1] / "data" / "literals" / "built"
+    new, report = AutoTokenizer.from_pretrained(folder), stored_report(str(folder))
 
     # Cut anywhere and run together, the tokens overlap in ways that the data never showed.
     generator, texts = (
         random.Random(0),
-        [*toys.AWKWARD, "e\u0301", *(token.text for token in trainer.report.new_tokens)],
+        [*toys.AWKWARD, "e\u0301", *(token.text for token in report.new_tokens)],
     )
     pieces = [
         *texts,

@@ -6,7 +6,6 @@ import subprocess
 import sys
 
 import pytest
-import real
 import torch
 import toys
 from servers import llama_server, ollama, program
@@ -14,8 +13,6 @@ from trainers import config, sft
 from transformers import AutoTokenizer
 
 from vocabx_hf import VocabXCallback, VocabXTokenizerTrainer, resize_and_remap_embeddings
-from vocabx_hf.corpus.reading.sources import Source
-from vocabx_hf.corpus.rendering.render import Renderer
 from vocabx_hf.exporters import ExportRequest, gguf
 from vocabx_hf.exporters.gguf.splitting import choose_splitting, made_up_prompts
 
@@ -226,23 +223,3 @@ def test_bench_measures_through_the_server(extra, trained, vocabx, tmp_path):
     ours = result["adapted"]
     assert (code, result["miscounted_prompts"], ours["outcomes"]["complete"]) == (0, 0, 12)
     assert (ours["quality"]["exact_match"], 0 < ours["tokens_cached"] < ours["tokens_in"]) == (1, True)
-
-
-@pytest.mark.parametrize("corpus", ["intents", "sql", "tool_calls"])
-@pytest.mark.parametrize("family", ["smollm2", "qwen3", "llama3", "gemma3"])
-def test_under_the_runtime_option_the_server_gives_the_folders_ids_for_every_test_prompt(family, corpus, tmp_path):
-    name = "HuggingFaceTB/SmolLM2-135M-Instruct" if family == "smollm2" else real.path("VOCABX_TOKENIZERS", family)
-    base, data = AutoTokenizer.from_pretrained(name), real.path("VOCABX_CORPORA", corpus)
-    training, test = (list(Source(str(data / f"{split}.jsonl.gz"))) for split in ("train", "test"))
-    if corpus == "tool_calls" and "tools" not in base.chat_template:
-        base.chat_template = toys.TEMPLATE
-    model = toys.model(base, "gemma3_text", num_hidden_layers=2, **GEMMA) if family == "gemma3" else toys.model(base)
-    trainer = VocabXTokenizerTrainer(base, model_config=model.config, runtime="llama.cpp")
-    new = trainer.train_from_iterator(training, eval_data=test)
-    resize_and_remap_embeddings(model, base, new).save_pretrained(tmp_path)
-    new.save_pretrained(tmp_path)
-    gguf.export(ExportRequest(tmp_path, tmp_path / "model.gguf"))
-    tokenizer = AutoTokenizer.from_pretrained(tmp_path)
-    prompts = [question.prompt for question in map(Renderer(tokenizer).question, test)]
-    with llama_server(tmp_path / "model.gguf") as server:
-        assert list(map(server.ids, prompts)) == tokenizer(prompts, add_special_tokens=False)["input_ids"]

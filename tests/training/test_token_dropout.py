@@ -167,7 +167,6 @@ def test_the_rest_of_a_common_opening_is_one_token_that_only_a_prefill_brings_ab
 
 def test_there_are_no_tails_that_training_would_rarely_show_or_that_a_limit_forbids():
     assert not tails_of(toys.tickets(300))[2]
-    assert not tails_of(toys.tickets(800), runtime="llama.cpp")[2]
     _, report, _ = tails_of(toys.tickets(800), max_macros=12)
     assert sum(token.kind not in ("subword", "decision") for token in report.new_tokens) == 12
 

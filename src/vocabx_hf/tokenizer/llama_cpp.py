@@ -7,7 +7,7 @@ then splits what is left into words by one of its built-in patterns, and merges 
 from __future__ import annotations
 
 import json
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -100,7 +100,9 @@ class LlamaCppTokenizer:
                 text = bytes_of_token(token, self.byte_level).decode()
             except UnicodeDecodeError:
                 continue
-            if len(token) > 1 and not FALLBACK_BYTE.fullmatch(token) and can_be_literal(text, token, self.vocab):
+            # A literal is stored as plain text, and llama.cpp refuses two tokens stored alike, as `é` and 0xE9 are.
+            can_be_stored = "\0" not in text and (text == token or text not in self.vocab)
+            if len(token) > 1 and not FALLBACK_BYTE.fullmatch(token) and can_be_stored:
                 found[text] = self.vocab[token]
         return found
 
@@ -123,8 +125,3 @@ class LlamaCppTokenizer:
                 yield self.vocab[word]
             else:
                 yield from (token.id for token in self._bpe.tokenize(word))
-
-
-def can_be_literal(text: str, token: str, vocab: Container[str]) -> bool:
-    """A literal is stored as plain text, and llama.cpp refuses two tokens stored alike, as `é` and 0xE9 are."""
-    return "\0" not in text and (text == token or text not in vocab)

@@ -11,17 +11,14 @@ from tokenizers import Tokenizer
 from vocabx_hf.corpus.rendering.render import Renderer
 from vocabx_hf.errors import VocabXError
 from vocabx_hf.protection.boundaries import ForcedBoundaries
-from vocabx_hf.registry import LLAMA_CPP
 from vocabx_hf.report import FORMAT_VERSION
 from vocabx_hf.tokenizer import patterns
 from vocabx_hf.tokenizer.base import BaseBpe
 from vocabx_hf.tokenizer.byte_level import byte_tokens
-from vocabx_hf.tokenizer.checks import value_error
 from vocabx_hf.tokenizer.manifest import WORD_PATTERN_KEY, fingerprint, keeps_prefix
 from vocabx_hf.tokenizer.patterns import END, START, trie
 from vocabx_hf.tokenizer.pre_tokenizers import steps_of
 from vocabx_hf.tokenizer.probes import probe_texts
-from vocabx_hf.vocabulary.literals import split_patterns
 from vocabx_hf.vocabulary.methods.interface import Selection
 
 _N_PROBES = 60
@@ -52,8 +49,6 @@ def assemble(base: BaseBpe, boundaries: ForcedBoundaries, selection: Selection, 
         "post_processor": _renumbered(base.spec["post_processor"], ids),
         "model": model,
     }
-    if selection.literals is not None and base.byte_level:
-        spec["normalizer"] = None  # llama.cpp has none.
     return Tokenizer.from_str(json.dumps(spec))
 
 
@@ -81,8 +76,6 @@ def _pre_tokenizers(
     # The base's pattern would take a whole clause, and pass over the macros in it.
     macros_first = "|".join(words[:-1]) if selection.within_clauses else ""
     steps = [boundaries.pattern, macros_first, "|".join(words)]
-    if selection.literals is not None:
-        steps = split_patterns(base, selection.literals)
     splits = [
         {
             "type": "Split",
@@ -133,19 +126,6 @@ def make_manifest(
         "prefixes": [pair for pair in _chat_probes(renderer) if keeps_prefix(base, *pair)],
         "decisions": [[before, text, after] for text, (before, after) in sorted(boundaries.decisions.items())],
         "copies": [list(example) for example in boundaries.copies],
-    }
-
-
-def for_literals(manifest: dict[str, Any], new: Any, literals: list[str], base: BaseBpe) -> dict[str, Any]:
-    """With no forced boundaries, the invariants hold on the data and not on every text. The probes that hold stay."""
-    ids = sorted(new.convert_tokens_to_ids(base.to_token_string(text)) for text in literals)
-    return manifest | {
-        "runtime": LLAMA_CPP,
-        "literals": ids,
-        "base_tokens": [pair for pair in manifest["base_tokens"] if new.tokenize(pair[0]) == pair[1]],
-        "prefixes": [pair for pair in manifest["prefixes"] if keeps_prefix(new, *pair)],
-        "decisions": [each for each in manifest["decisions"] if not value_error(new, "decision", *each)],
-        "copies": [each for each in manifest["copies"] if not value_error(new, "copy", *each)],
     }
 
 

@@ -34,7 +34,6 @@ from vocabx_hf.vocabulary.bpe.prune import MergeTree
 from vocabx_hf.vocabulary.lattice.atoms import Atomiser
 from vocabx_hf.vocabulary.lattice.build import LatticeBuilder
 from vocabx_hf.vocabulary.lattice.marks import SpanTagger
-from vocabx_hf.vocabulary.literals import as_literals, word_splitter_of
 from vocabx_hf.vocabulary.methods.interface import Budget, MethodInput, NewToken, SearchSettings, Selection, aligned
 from vocabx_hf.vocabulary.methods.vocabx.policy import rules_of
 
@@ -139,8 +138,6 @@ class Learner:
         self.model, self.config, self._settings = model, config, settings or SearchSettings()
         self._row_share = 0.0
         rules_of(config)  # An unknown rule fails now.
-        if config.runtime and config.method != CONTROL:
-            word_splitter_of(model.bpe)
         if config.vocab_size == "auto":
             if config.method != CONTROL and not METHODS[config.method].values_tokens:
                 raise VocabXError(
@@ -192,10 +189,6 @@ class Learner:
         )
         method = import_module(f"vocabx_hf.vocabulary.methods.{METHODS[config.method].module}")
         selection = self._without(barred, method.choose(given))
-        if config.runtime:
-            boundaries, selection = as_literals(
-                base, boundaries, selection, documents, markers, config.resolved_preset.min_examples
-            )
         tokenizer = assemble(base, boundaries, selection, not config.resolved_preset.is_for_training)
         builder = builders[-1] if builders else None
         return LearnedVocabulary(

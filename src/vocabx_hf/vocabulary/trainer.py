@@ -18,7 +18,7 @@ from vocabx_hf.tokenizer.adapted import wrap
 from vocabx_hf.tokenizer.loading import repo_file
 from vocabx_hf.tokenizer.manifest import MANIFEST_KEY
 from vocabx_hf.tokenizer.vocabulary import Vocabulary
-from vocabx_hf.vocabulary.assemble import for_literals, make_manifest
+from vocabx_hf.vocabulary.assemble import make_manifest
 from vocabx_hf.vocabulary.learner import BaseModel, Learner
 from vocabx_hf.vocabulary.reporting import Reporter, examples_to_measure
 from vocabx_hf.vocabulary.token_counts import BaseEncoder
@@ -119,8 +119,6 @@ def learn_from_corpus(
                 manifest["base_tokens"] = []  # Invariant 2 binds only the base's merges and encoder.
             if learned.selection and learned.selection.tails:
                 manifest["tails"] = learned.selection.tails
-            if learned.selection and learned.selection.literals is not None:
-                manifest = for_literals(manifest, new, learned.selection.literals, model.bpe)
             new.init_kwargs[MANIFEST_KEY] = manifest | {"method": config.method, "model_type": model.model_type}
             reporter = Reporter(model.tokenizer, new, learned, corpus, config, model.shape, base_encoder)
             return Vocabulary(new, reporter.report(shown_text, n_image_tokens))

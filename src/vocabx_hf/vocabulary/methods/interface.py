@@ -99,8 +99,6 @@ class Selection:
     """`base` keeps the base's merges and pre-tokenizer regex, and `words` only the regex. The last is not BPE."""
     pattern: str | None = None
     """A pre-tokenizer regex in place of the base's. It takes scripts without spaces by the character."""
-    literals: list[str] | None = None
-    """For llama.cpp: the texts that match anywhere, in place of the macros' regex and the forced boundaries."""
     splits_words: bool = False
     """As in `patterns.boundary`."""
     within_clauses: bool = False

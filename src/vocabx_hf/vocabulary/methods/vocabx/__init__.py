@@ -16,7 +16,7 @@ def choose(given: MethodInput) -> Selection:
     # 1. Lay the text out as arrays, with a position for each place where a macro may start (`lattice`).
     splits_words, has_clauses = not given.budget.is_for_training, is_unspaced(given.documents)
     by_character = has_clauses and splits_words and given.config.max_macros is None and not given.budget.copies
-    within_clauses = has_clauses and not splits_words and not given.config.runtime
+    within_clauses = has_clauses and not splits_words
     unspaced = Unspaced(given.base) if by_character else None
     find_cuts = cuts_between_tokens(given.base) if within_clauses else None
     builder = given.new_builder(Atomiser(unspaced.pattern if unspaced else given.base.pattern, splits_words, find_cuts))

@@ -193,9 +193,9 @@ class Selector:
         return self._selection(subwords, gains)
 
     def _add_tails(self) -> None:
-        """They count as macros. A literal for llama.cpp would match anywhere, so that runtime gets none."""
+        """They count as macros."""
         given = self._given
-        if self.budget.is_for_training and not given.config.runtime:
+        if self.budget.is_for_training:
             macros = self._macro_texts()
             tails = [text for text in opening_tails(macros, given.documents, self.base) if text not in given.decisions]
             self._tails = tails[: min(self.budget.max_macros, self._n_free) - len(macros)]
