@@ -38,11 +38,11 @@ def retrained(run, folders):
 
 def savings_on_references(folders, examples, tokenizers):
     """The percent of the references' tokens that each tokenizer saves, and that one learnt afresh does."""
-    from vocabx_hf import train_vocabulary
+    from vocabx_hf import VocabXTokenizerTrainer
 
     _, new = old_and_new_examples(folders)
     base = models.base_tokenizer(COMPARISON.run.model, COMPARISON.run.task)
-    tokenizers = tokenizers | {"fresh": train_vocabulary(base, new).tokenizer}
+    tokenizers = tokenizers | {"fresh": VocabXTokenizerTrainer(base).train_from_iterator(new)}
 
     def n_tokens(tokenizer):
         # The 1 is the token that stops an answer.

@@ -18,7 +18,7 @@ from vocabx_hf.registry import CONTROL, METHODS
 DEFAULT_VOCAB_SIZE = 65_536
 DEFAULT_MARGIN = 1.0
 PROTECTIONS = ("decision", "copy", "none")
-TRAINING_STEPS = ("embedding_rate", "token_dropout", "loops")
+TRAINING_STEPS = ("embedding_rate", "token_dropout", "loops", "growth")
 """What the callback changes in training, each of which `disabled_steps` switches off."""
 # The options that still mean something when the vocabulary is given.
 _WITHOUT_LEARNING = ("vocabulary", "exclude", "seed", "own_answers", "response_marker", "disabled_steps")
@@ -81,7 +81,8 @@ class VocabXConfig:
             the answers hold prose. With False, prose is fused less.
         learn_prompts: Whether text that only prompts have, such as the system prompt, may become tokens.
         response_marker: What stands between a prompt and its answer in a `text` column. By default it is found.
-        disabled_steps: The changes to training to switch off: "embedding_rate", "token_dropout" or "loops".
+        disabled_steps: The changes to training to switch off: "embedding_rate", "token_dropout", "loops", or
+            "growth", which adds tokens to a model that is adapted already.
 
     >>> VocabXConfig(vocab_size=32_768, exclude=["Acme"]).exclude
     ('Acme',)

@@ -102,8 +102,9 @@ def next_month():
     return [toys.chat(f"Please erase the file of client {i}.", json.dumps(answer)) for i in range(20)]
 
 
-def test_training_on_measures_the_new_data_and_names_what_has_no_token(trained, tmp_path, caplog):
-    sft(str(trained), None, next_month(), config(tmp_path), callbacks=[VocabXCallback()]).train()
+def test_training_without_growth_measures_the_new_data_and_names_what_has_no_token(trained, tmp_path, caplog):
+    callback = VocabXCallback(disabled_steps=["growth"])
+    sft(str(trained), None, next_month(), config(tmp_path), callbacks=[callback]).train()
     old, new = (stored_report(str(folder)).tokens for folder in (trained, tmp_path))
     answers = [example["messages"][-1]["content"] for example in next_month()]
     n_before, n_after = (
@@ -118,7 +119,13 @@ def test_training_on_measures_the_new_data_and_names_what_has_no_token(trained, 
 
 
 def test_more_of_the_same_data_brings_no_warning(trained, tmp_path, caplog):
-    sft(str(trained), None, toys.tickets(40, seed=5), config(tmp_path), callbacks=[VocabXCallback()])
+    sft(
+        str(trained),
+        None,
+        toys.tickets(40, seed=5),
+        config(tmp_path),
+        callbacks=[VocabXCallback(disabled_steps=["growth"])],
+    )
     assert "of the new data" in caplog.text
     assert "In the new data" not in caplog.text
 

@@ -122,6 +122,7 @@ class BuildRequest:
     example: str | None
     deployment: dict[str, Any] = field(default_factory=dict)
     """What the flags change of the forecast's assumptions."""
+    may_be_adapted: bool = False
 
     def learner(self, config: VocabXConfig | None = None) -> Any:
         from vocabx_hf.vocabulary.learner import Learner
@@ -137,7 +138,8 @@ class BuildRequest:
     def base(self) -> Any:
         from vocabx_hf.vocabulary.learner import BaseModel
 
-        return BaseModel.load(self.model, self.chat_template)
+        load = BaseModel.to_train if self.may_be_adapted else BaseModel.load
+        return load(self.model, self.chat_template)
 
     def learn(self, examples: Any = None, eval_examples: Any = None, config: VocabXConfig | None = None) -> Any:
         """A `Vocabulary`. The arguments stand in for the sources and the options."""

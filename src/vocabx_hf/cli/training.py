@@ -53,6 +53,7 @@ def adapt(
 ) -> None:
     """Build the vocabulary, swap it in, fine-tune, verify and report. With --eval-data, measure quality too."""
     check_not_base(output, request.model)
+    request.may_be_adapted = True
     if load_in_4bit and not epochs:
         raise VocabXError("With --epochs 0 nothing trains, so 4 bits would only round the weights. Leave one out.")
     if not epochs and (prompts or request.config.own_answers is True):

@@ -19,7 +19,7 @@ from vocabx_hf.model.seal import accept_seal
 from vocabx_hf.publish.verify import assert_valid
 from vocabx_hf.tokenizer.adapted import replace_in_place
 from vocabx_hf.tokenizer.loading import load_tokenizer, reading, stored_report
-from vocabx_hf.tokenizer.manifest import ANY_SPLIT_KEY
+from vocabx_hf.tokenizer.manifest import ANY_SPLIT_KEY, extends
 from vocabx_hf.tokenizer.vocabulary import Vocabulary
 from vocabx_hf.training.saving.adapters import loading_of
 from vocabx_hf.training.saving.export import export_model
@@ -39,9 +39,17 @@ def export(request: ExportRequest) -> None:
         assert_valid(draft)
 
 
+def _has_grown(folder: str, earlier: FastTokenizer) -> bool:
+    if not Path(folder, "tokenizer.json").exists():
+        return False
+    new = load_tokenizer(Path(folder, "tokenizer.json"))
+    return len(new) > len(earlier) and extends(new.backend_tokenizer, earlier.backend_tokenizer)
+
+
 def _merge(model: Model, tokenizer: FastTokenizer, folder: str, draft: Path) -> None:
     base = model.name_or_path
-    if swapped := swap_metadata(model.config):
+    swapped = swap_metadata(model.config)
+    if swapped and not _has_grown(folder, tokenizer):
         check_fits(folder, base, swapped["fingerprint"])
         report = stored_report(folder) or stored_report(base)
         replace_in_place(tokenizer, tokenizer)

@@ -30,7 +30,16 @@ from vocabx_hf.report.digests import embedding_digests
 from vocabx_hf.tokenizer.adapted import replace_in_place
 from vocabx_hf.tokenizer.byte_level import base_ids_of_all
 from vocabx_hf.tokenizer.loading import WORD_RULES, backend_of, config_ids, load_tokenizer
-from vocabx_hf.tokenizer.manifest import AT_SWAP_KEY, MANIFEST_KEY, fingerprint, is_adapted, manifest_of
+from vocabx_hf.tokenizer.manifest import (
+    ANY_SPLIT_KEY,
+    AT_SWAP_KEY,
+    MANIFEST_KEY,
+    RESTING_KEY,
+    extends,
+    fingerprint,
+    is_adapted,
+    manifest_of,
+)
 
 _SIZE_NAMES = ("vocab_size", "unpadded_vocab_size", "vocab_size_per_layer_input")
 # Settings by which a model computes with ids, and so depends on their values.
@@ -46,23 +55,34 @@ def resize_and_remap_embeddings(model: Model, base_tokenizer: FastTokenizer, new
 
     Args:
         model: A transformers model, or a PEFT model around one.
-        base_tokenizer: The tokenizer that the model was trained with.
+        base_tokenizer: The tokenizer that the model was trained with. If that is an adapted one, `new_tokenizer` must
+            have grown from it.
         new_tokenizer: One that vocabx built on that base. If `AutoTokenizer` loaded it, it is changed so that
             `save_pretrained` writes files that stock loaders read correctly.
     """
     root = unwrapped(model)
-    swapped_to = swap_metadata(root.config).get("fingerprint")
-    if swapped_to and (is_adapted(base_tokenizer) or swapped_to != manifest_of(base_tokenizer).get("fingerprint")):
-        raise VocabXError("This model's vocabulary has been swapped already. Load the base model again to start over.")
-    if is_adapted(base_tokenizer):
-        raise VocabXError("base_tokenizer is an adapted one. The order is (model, base_tokenizer, new_tokenizer).")
     new_tokenizer = new_tokenizer if isinstance(new_tokenizer, Tokenizer) else load_tokenizer(new_tokenizer)
     base, new = backend_of(base_tokenizer), backend_of(new_tokenizer)
+    earlier = swap_metadata(root.config)
+    manifest, base_manifest = manifest_of(new_tokenizer), manifest_of(base_tokenizer)
+    is_own_tokenizer = earlier.get("fingerprint") == base_manifest.get("fingerprint")
+    grows = is_adapted(base_tokenizer) and is_own_tokenizer and extends(new, base)
+    if earlier and not grows and (is_adapted(base_tokenizer) or not is_own_tokenizer):
+        raise VocabXError("This model's vocabulary has been swapped already. Load the base model again to start over.")
+    if is_adapted(base_tokenizer) and not grows:
+        raise VocabXError("base_tokenizer is an adapted one. The order is (model, base_tokenizer, new_tokenizer).")
     check_remappable(root, base)
-    manifest = manifest_of(new_tokenizer)
-    n_parameters, untrained = _n_parameters(root), {}
-    if (method := manifest.get("method")) != CONTROL:
-        untrained = _swap(root, base, new, plain_mean=method in METHODS and METHODS[method].plain_mean)
+
+    n_parameters = _n_parameters(root)
+    untrained = {}
+    method = manifest.get("method")
+    if method != CONTROL:
+        # Tokens that have been at rest must be learnt again.
+        to_learn = {*base_manifest.get(RESTING_KEY, ()), *map(base.id_to_token, new_ids(root))}
+        untrained = _swap(root, base, new, to_learn, plain_mean=method in METHODS and METHODS[method].plain_mean)
+    if grows:
+        root.vocabx_undo = [*getattr(root, "vocabx_undo", ()), (root.config, MANIFEST_KEY, earlier)]
+        untrained |= {key: earlier[key] for key in earlier.keys() & {ANY_SPLIT_KEY}}
 
     configs = {"config": root.config.to_dict(), "generation_config": _generation_config(root)}
     setattr(root.config, MANIFEST_KEY, {
@@ -79,7 +99,8 @@ def resize_and_remap_embeddings(model: Model, base_tokenizer: FastTokenizer, new
         # How the tokenizer must be saved depends on the model that it is saved beside.
         manifest["model_type"] = root.config.model_type
         replace_in_place(new_tokenizer, new_tokenizer)
-        if report := new_tokenizer.vocabx_report:
+        report = new_tokenizer.vocabx_report
+        if report and not grows and RESTING_KEY not in base_manifest:  # Or `before` is not the base's.
             report.parameters = {
                 "basis": "measured", "data": "the model's weights", "before": n_parameters, "after": _n_parameters(root)
             }  # fmt: skip
@@ -150,11 +171,13 @@ def check_remappable(model: Model, base: Tokenizer) -> None:
         )
 
 
-def _swap(model: Model, base: Tokenizer, new: Tokenizer, plain_mean: bool) -> dict[str, Any]:
-    """Returns what the model's metadata must say of the new embeddings."""
+def _swap(model: Model, base: Tokenizer, new: Tokenizer, to_learn: set[Any], plain_mean: bool) -> dict[str, Any]:
+    """Returns what the model's metadata must say of the new embeddings. Those of `to_learn` count among them."""
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     edits = _edits(model, Translator(base, new), new.get_vocab_size())
     sources, is_new = _sources(base, new, len(embedding.weight), plain_mean)
+    for i in filter(None, map(new.token_to_id, to_learn)):
+        is_new[i] = True
     tied = head is not None and head.weight is embedding.weight
     for_input, for_output = (
         (evenly, evenly) if plain_mean else (toward_both_ends if tied else toward_last, toward_first)
@@ -168,7 +191,7 @@ def _swap(model: Model, base: Tokenizer, new: Tokenizer, plain_mean: bool) -> di
     for matrix, rows in matrices:
         replace_data(matrix, rows)
     # A ban that has spread to new tokens cannot be translated back, so `undo_swap` needs the original.
-    model.vocabx_base_rules = [(holder, name, getattr(holder, name)) for holder, name, _ in edits if name in WORD_RULES]
+    model.vocabx_undo = [(holder, name, getattr(holder, name)) for holder, name, _ in edits if name in WORD_RULES]
     apply_edits(edits)
     return {UNTRAINED_KEY: untrained} if edges else {}
 
@@ -178,8 +201,8 @@ def undo_swap(model: Model, current: Tokenizer, base: Tokenizer, originals: Sequ
     edits = _edits(model, Translator(current, base), len(originals[0]))
     for matrix, data in zip(embedding_parameters(model), originals, strict=True):
         replace_data(matrix, data.to(matrix.device))
-    apply_edits([*edits, *vars(model).pop("vocabx_base_rules", ())])
     delattr(model.config, MANIFEST_KEY)
+    apply_edits([*edits, *vars(model).pop("vocabx_undo", ())])
 
 
 def _edits(model: Model, translator: Translator, new_size: int) -> list[Edit]:

@@ -24,16 +24,18 @@ _WHITESPACE_RUN = regex.compile(r"\n+|\t+|▁+")
 
 class BaseBpe:
     """A BPE tokenizer. `named` holds the tokens that a template or a config refers to, which must stay.
+    `resting` holds those that no text is split into, which learning takes for absent.
 
     Text is handled normalised, but with plain spaces even where the vocabulary writes `▁`.
     """
 
-    def __init__(self, tokenizer: Tokenizer, named: Iterable[str] = ()) -> None:
+    def __init__(self, tokenizer: Tokenizer, named: Iterable[str] = (), resting: Iterable[str] = ()) -> None:
         self.spec: dict[str, Any] = json.loads(tokenizer.to_str())
         self.spec |= {"padding": None, "truncation": None}
         self.tokenizer = tokenizer
         self.vocab_size = tokenizer.get_vocab_size(with_added_tokens=True)
         self.named = set(named)
+        self.resting = set(resting)
         model = self.spec["model"]
         if model["type"] != "BPE":
             raise VocabXError(
@@ -52,7 +54,7 @@ class BaseBpe:
         self.pattern = pre_tokenizers.fold(steps) if self.byte_level else pre_tokenizers.sentencepiece_pattern(added)
         self.metaspace = [{**step, "split": False} for step in steps if step["type"] == "Metaspace"]
 
-        self.tokens: list[str] = sorted(model["vocab"], key=model["vocab"].get)
+        self.tokens: list[str] = sorted(model["vocab"].keys() - self.resting, key=model["vocab"].get)
         self.missing_bytes = [byte for byte in byte_level.byte_tokens(self.byte_level) if byte not in model["vocab"]]
         self.tokens += self.missing_bytes
         self.index = {token: i for i, token in enumerate(self.tokens)}

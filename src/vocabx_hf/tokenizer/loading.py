@@ -184,6 +184,11 @@ def stored_report(name: str) -> Report | None:
     return Report.load(path, repo_file(name, TOKENS_FILE)) if path else None
 
 
+def report_of(tokenizer: FastTokenizer) -> Report | None:
+    """The one that an adapted tokenizer carries, or else the one that is stored beside it."""
+    return getattr(tokenizer, "vocabx_report", None) or stored_report(tokenizer.name_or_path)
+
+
 def describe_base(name: str) -> sections.Base:
     """The base's name and licence. A local path is cut to its last part, since reports get published."""
     card: dict[str, Any] = {}

@@ -22,6 +22,8 @@ AT_SWAP_KEY = "at_swap"
 ANY_SPLIT_KEY = "trained_on_other_splits"
 # In the manifest: the base's word pattern, which runtimes that ignore our macros apply. Earlier folders lack it.
 WORD_PATTERN_KEY = "word_pattern"
+# In that of a control that began as an adapted model: the tokens that it has, and splits no text into.
+RESTING_KEY = "resting"
 
 
 def manifest_of(tokenizer: FastTokenizer) -> dict[str, Any]:
@@ -32,6 +34,11 @@ def manifest_of(tokenizer: FastTokenizer) -> dict[str, Any]:
 def is_adapted(tokenizer: FastTokenizer) -> bool:
     """A control has a manifest too, but its vocabulary is its base's, so it can be adapted like any fine-tune."""
     return manifest_of(tokenizer).get("method", CONTROL) != CONTROL
+
+
+def extends(new: Tokenizer, earlier: Tokenizer) -> bool:
+    """Whether each earlier token has its id still."""
+    return earlier.get_vocab().items() <= new.get_vocab().items()
 
 
 def keeps_prefix(tokenizer: FastTokenizer, prompt: str, whole: str) -> bool:

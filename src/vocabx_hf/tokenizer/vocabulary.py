@@ -14,7 +14,7 @@ from vocabx_hf.report import FORMAT_VERSION, Report, visible
 from vocabx_hf.tokenizer import checks
 from vocabx_hf.tokenizer.adapted import wrap
 from vocabx_hf.tokenizer.loading import load_tokenizer, repo_config, repo_file, stored_report
-from vocabx_hf.tokenizer.manifest import MANIFEST_KEY, manifest_of
+from vocabx_hf.tokenizer.manifest import MANIFEST_KEY, extends, manifest_of
 
 
 @dataclass(frozen=True)
@@ -67,8 +67,10 @@ class Vocabulary:
 
 def _built_on(backend: Any, report: Report, base: Any) -> bool:
     """The base must have the size that the report gives, the tokens that were kept, and the merges among those."""
+    if manifest_of(base) and extends(backend, base.backend_tokenizer):
+        return True  # It has grown from that one.
     vocab = base.get_vocab()
-    if (len(base), len(vocab.keys() & backend.get_vocab().keys())) != (report.rows["before"], report.rows["kept"]):
+    if len(base) != report.rows["before"] or len(vocab.keys() & backend.get_vocab().keys()) < report.rows["kept"]:
         return False
     if report.tokens["encoder"] != "base":
         return True

@@ -33,7 +33,8 @@ from vocabx_hf.options import VocabXConfig
 from vocabx_hf.registry import CONTROL
 from vocabx_hf.report import Report
 from vocabx_hf.tokenizer.adapted import replace_in_place
-from vocabx_hf.tokenizer.loading import reading, stored_report, tokenizer_of
+from vocabx_hf.tokenizer.earlier import growth_obstacle
+from vocabx_hf.tokenizer.loading import reading, report_of, stored_report, tokenizer_of
 from vocabx_hf.tokenizer.manifest import MANIFEST_KEY, is_adapted
 from vocabx_hf.tokenizer.vocabulary import Vocabulary
 from vocabx_hf.training import checks, loading
@@ -149,7 +150,7 @@ def make_trainer(
         inputs.peft_config, request = lora.split_config(inputs.peft_config, model, tokenizer)
     sample = sampled_examples(inputs, N_SAMPLED)
     with reading(loading.name_of(model), **access):
-        if adapted:
+        if adapted and not _can_grow(model, tokenizer, settings.config):
             swap = keep_vocabulary(model, tokenizer, settings.config)
             _measure_on_new_data(inputs, swap)
         else:
@@ -163,7 +164,7 @@ def make_trainer(
 
     template_path, init_keywords = args.chat_template_path, args.model_init_kwargs
     args.model_init_kwargs = None  # The model is loaded already.
-    if not adapted:
+    if swap.before:
         args.chat_template_path = None  # The swap applied it.
     try:
         trainer = make(inputs)
@@ -217,6 +218,22 @@ def _announce(report: Report) -> None:
         say(message)
 
 
+def _can_grow(model: Model, tokenizer: FastTokenizer, config: VocabXConfig) -> bool:
+    """Whether a model that has been swapped already is to get tokens for this data."""
+    is_wanted = config.method == "vocabx" and not config.vocabulary and "growth" not in config.disabled_steps
+    # A folder that was swapped and not trained has its vocabulary for this very run.
+    if not (is_wanted and is_adapted(tokenizer)) or new_ids(model):
+        return False
+    obstacle = growth_obstacle(tokenizer, report_of(tokenizer))
+    try:
+        check_remappable(unwrapped(model), tokenizer.backend_tokenizer)
+    except VocabXError:
+        obstacle = "its embeddings are sharded, quantised or wrapped. `vocabx adapt --epochs 0` adds tokens beforehand"
+    if obstacle:
+        say(f"the vocabulary cannot grow, since {obstacle}.")
+    return not obstacle
+
+
 def keep_vocabulary(model: Model, tokenizer: FastTokenizer, config: VocabXConfig) -> Swap:
     """Go on with the vocabulary that an adapted model has."""
     name = loading.name_of(model)
@@ -230,7 +247,7 @@ def keep_vocabulary(model: Model, tokenizer: FastTokenizer, config: VocabXConfig
     kept = "is adapted" if is_adapted(tokenizer) else "is a control, with its base's vocabulary"
     unused = f" These options are ignored: {', '.join(ignored)}." if ignored else ""
     say(f"the model {kept} already, so the swap is skipped.{unused}")
-    report = getattr(tokenizer, "vocabx_report", None) or stored_report(name)
+    report = report_of(tokenizer) or stored_report(name)
     replace_in_place(tokenizer, tokenizer)
     tokenizer.vocabx_report = report
     return Swap(tokenizer, report, disabled_steps=config.disabled_steps)
@@ -329,7 +346,7 @@ def _base_model(inputs: TrainerInputs, tokenizer: FastTokenizer, request: lora.E
     model_config = {**model.config.to_dict(), "generation": model.generation_config.to_dict(), "named_token_id": named}
     template = getattr(inputs.processing_class, "chat_template", None)
     template = None if template == tokenizer.chat_template else template
-    return BaseModel.load(copy.copy(tokenizer), template, model_config)
+    return BaseModel.to_train(copy.copy(tokenizer), template, model_config)
 
 
 def _learn(

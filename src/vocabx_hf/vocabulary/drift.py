@@ -21,6 +21,7 @@ from vocabx_hf.prices import ROLES, Prices, cost
 from vocabx_hf.protection.detect.scanning import AnswerScanner
 from vocabx_hf.report import Report, saving, sections, visible
 from vocabx_hf.tokenizer import patterns
+from vocabx_hf.tokenizer.earlier import without_subwords
 from vocabx_hf.tokenizer.loading import load_tokenizer
 from vocabx_hf.tokenizer.pre_tokenizers import steps_of
 
@@ -41,7 +42,7 @@ def measure_drift(report: Report, tokenizer: FastTokenizer, examples: Iterable[A
     _measure(report, tokenizer.backend_tokenizer, documents)
     labels, keys = _without_tokens(report, tokenizer, documents)
     report.warnings = [warning for warning in report.warnings if not warning.startswith(_START)]
-    advice = "To give them tokens, learn a new vocabulary from the base model."
+    advice = "Training this model on that data, with `vocabx adapt` or the callback, gives tokens to those that recur."
     quoting = []
     for kind, names in (("labels", labels), ("keys", keys)):
         if names:
@@ -62,11 +63,12 @@ def is_of_new_data(report: Report) -> bool:
 
 def _measure(report: Report, new: Tokenizer, documents: Sequence[Document]) -> None:
     _mark_as_earlier(report.sources, report.curve, report.exceptions)
-    real = _real_base(report)
+    base = real_base(report)
+    real = base and base.backend_tokenizer
     if real is None and report.tokens["encoder"] != "base":  # Nothing of the base's encoder is left to go by.
         _mark_as_earlier(report.tokens, report.cost)
         return
-    before, after = _count(real or _without_new_tokens(new, len(report.new_tokens)), documents), _count(new, documents)
+    before, after = _count(real or _without_new_tokens(new, report), documents), _count(new, documents)
     data = f"{len(documents):,} example{'s' * (len(documents) > 1)} of the new data"
     report.tokens.update({
         "basis": "measured" if real else "estimated", "data": data, "requests": len(documents), "by_own_encoder": None,
@@ -90,28 +92,22 @@ def _pair(before: float, after: float) -> sections.Pair:
     return {"before": round(before), "after": round(after)}
 
 
-def _real_base(report: Report) -> Tokenizer | None:
+def real_base(report: Report) -> FastTokenizer | None:
     """A report names no local folder, so only a base on the Hub can be found again."""
     if not report.base["on_hub"]:
         return None
     with suppress(VocabXError):
         base = load_tokenizer(report.base["name"])
         if len(base) == report.rows["before"]:
-            return base.backend_tokenizer
+            return base
     return None
 
 
-def _without_new_tokens(new: Tokenizer, n_new: int) -> Tokenizer:
+def _without_new_tokens(new: Tokenizer, report: Report) -> Tokenizer:
     """The base as far as it was kept. It needs more tokens than the real one for words that were pruned."""
     spec = json.loads(new.to_str())
-    model, added = spec["model"], {token["content"] for token in spec["added_tokens"]}
-    ordinary = sorted(model["vocab"].keys() - added, key=model["vocab"].get)
-    dropped = set(ordinary[len(ordinary) - n_new :])
-    model["merges"] = [pair for pair in model["merges"] if dropped.isdisjoint((*pair, "".join(pair)))]
-    model["ignore_merges"] = False
     steps = [step for step in steps_of(spec["pre_tokenizer"], "pretokenizers") if step["type"] != "Split"]
-    spec["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": steps}
-    return Tokenizer.from_str(json.dumps(spec))
+    return without_subwords(spec | {"pre_tokenizer": {"type": "Sequence", "pretokenizers": steps}}, report)
 
 
 def _count(tokenizer: Tokenizer, documents: Sequence[Document]) -> Counter[str]:

@@ -26,11 +26,13 @@ from vocabx_hf.protection.detect.scanning import AnswerScanner
 from vocabx_hf.registry import CONTROL, METHODS
 from vocabx_hf.tokenizer.base import BaseBpe
 from vocabx_hf.tokenizer.byte_level import base_ids_of
-from vocabx_hf.tokenizer.loading import config_ids, config_words, load_tokenizer, repo_config
-from vocabx_hf.tokenizer.manifest import is_adapted
+from vocabx_hf.tokenizer.earlier import EarlierVocabulary, growth_obstacle
+from vocabx_hf.tokenizer.loading import config_ids, config_words, load_tokenizer, repo_config, report_of
+from vocabx_hf.tokenizer.manifest import RESTING_KEY, is_adapted, manifest_of
 from vocabx_hf.tokenizer.patterns import trie
 from vocabx_hf.vocabulary.assemble import assemble
 from vocabx_hf.vocabulary.bpe.prune import MergeTree
+from vocabx_hf.vocabulary.growth import check_options, grown_selection, with_earlier_boundaries
 from vocabx_hf.vocabulary.lattice.atoms import Atomiser
 from vocabx_hf.vocabulary.lattice.build import LatticeBuilder
 from vocabx_hf.vocabulary.lattice.marks import SpanTagger
@@ -51,12 +53,32 @@ class BaseModel:
     """The ordinary tokens that a config names as ending an answer. Inside a new token, they would end none."""
     banned: Sequence[str] = ()
     """The words that a config bans, biases or forces. Inside a new token, they would escape that."""
+    earlier: EarlierVocabulary | None = None
+    """If the model is adapted already. `tokenizer` is then its own, with the new tokens at rest."""
+
+    @classmethod
+    def to_train(cls, source: Any, chat_template: str | None = None, config: Any = None) -> BaseModel:
+        """As `load`, but the model may be an adapted one, whose vocabulary is to grow."""
+        tokenizer = load_tokenizer(source)
+        if not is_adapted(tokenizer):
+            return cls.load(tokenizer, chat_template, config)
+        report = report_of(tokenizer)
+        if obstacle := growth_obstacle(tokenizer, report):
+            raise VocabXError(f"This model's vocabulary cannot grow, since {obstacle}. Start from its base model.")
+        assert report
+        earlier = EarlierVocabulary(tokenizer, report)
+        model = cls.load(earlier.at_rest(), chat_template, config)
+        shape = model.shape and replace(model.shape, n_head_rows=report.rows["before"])
+        return replace(model, shape=shape, earlier=earlier)
 
     @classmethod
     def load(cls, source: Any, chat_template: str | None = None, config: Any = None) -> BaseModel:
         tokenizer = load_tokenizer(source)
         if is_adapted(tokenizer):
-            raise VocabXError("This tokenizer is adapted already. Start from the base model's own tokenizer.")
+            raise VocabXError(
+                "This tokenizer is adapted already. Start from the base model's own tokenizer, or train this model "
+                "again, with `vocabx adapt` or the callback, to add tokens to it."
+            )
         if chat_template:
             tokenizer = copy.deepcopy(tokenizer)
             tokenizer.chat_template = chat_template
@@ -77,7 +99,7 @@ class BaseModel:
         if "strftime_now" in template:  # It prints today's date, and the data shows one day's.
             names = [name for each in (month_name, month_abbr, day_name, day_abbr) for name in each]
             named |= {token for name in names for token in tokenizer.tokenize(f"{name} {name}")}
-        bpe = BaseBpe(backend, named | set(tokenizer.all_special_tokens))
+        bpe = BaseBpe(backend, named | set(tokenizer.all_special_tokens), manifest_of(tokenizer).get(RESTING_KEY, ()))
         stop_ids = {i for key, ids in config_ids(configs) if key.endswith("eos_token_id") for i in ids}
         stop_ids -= {*tokenizer.get_added_vocab().values()}
         stops = [text for i in sorted(stop_ids) if (text := backend.decode([i]))]
@@ -104,7 +126,7 @@ class BaseModel:
         used = {token for text in texts for token in find(text)}
         if not used:
             return self
-        bpe = BaseBpe(self.bpe.tokenizer, self.bpe.named | used)
+        bpe = BaseBpe(self.bpe.tokenizer, self.bpe.named | used, self.bpe.resting)
         return replace(self, bpe=bpe, merge_tree=MergeTree(bpe))
 
 
@@ -138,6 +160,8 @@ class Learner:
         self.model, self.config, self._settings = model, config, settings or SearchSettings()
         self._row_share = 0.0
         rules_of(config)  # An unknown rule fails now.
+        if model.earlier:
+            check_options(model.earlier, config)
         if config.vocab_size == "auto":
             if config.method != CONTROL and not METHODS[config.method].values_tokens:
                 raise VocabXError(
@@ -167,9 +191,13 @@ class Learner:
                 Protections(AnswerScanner(base.added_pattern)),
                 ForcedBoundaries(),
             )
+        earlier = self.model.earlier
         sample, _ = documents.split(self._settings.mined_bytes)
-        protections = find_protections(sample, base, config)
+        protections = find_protections(sample, base, config, earlier.report.decision_keys if earlier else ())
         boundaries = plan_boundaries(base, [*headers, *(Header(text, False) for text in markers)], protections.keys)
+        if earlier:
+            may_grow = "growth" not in config.disabled_steps
+            boundaries = with_earlier_boundaries(earlier, boundaries if may_grow else ForcedBoundaries())
         builders: list[LatticeBuilder] = []
         own_answers = config.own_answers is not False
         marker = SpanTagger(
@@ -189,7 +217,13 @@ class Learner:
         )
         method = import_module(f"vocabx_hf.vocabulary.methods.{METHODS[config.method].module}")
         selection = self._without(barred, method.choose(given))
-        tokenizer = assemble(base, boundaries, selection, not config.resolved_preset.is_for_training)
+        if earlier:
+            selection = grown_selection(earlier, selection, base, boundaries, documents, config)
+        tokenizer = assemble(
+            base, boundaries, selection, selection.splits_words or not config.resolved_preset.is_for_training
+        )
+        if earlier and tokenizer.get_vocab_size() == len(earlier.tokenizer):  # With nothing to add, nothing changes.
+            tokenizer = Tokenizer.from_str(json.dumps(earlier.spec))
         builder = builders[-1] if builders else None
         return LearnedVocabulary(
             tokenizer,
@@ -222,11 +256,13 @@ class Learner:
         merge_tree.require(decisions)
         n_set_aside = merge_tree.n_added_outside + sum(token not in base.index for token in decisions)
         self._check_room(n_set_aside, "byte, special and decision tokens")
+        # New merges would change how the words that an adapted model knows are split.
+        max_subwords = 0 if self.model.earlier else config.max_subwords
         return Budget(
             vocab_size=aligned(self.max_size, int(merge_tree.required.sum()) + n_set_aside),
             n_set_aside=n_set_aside,
             max_macros=sys.maxsize if config.max_macros is None else config.max_macros,
-            max_subwords=sys.maxsize if config.max_subwords is None else config.max_subwords,
+            max_subwords=sys.maxsize if max_subwords is None else max_subwords,
             min_examples=config.resolved_preset.min_examples,
             is_for_training=config.resolved_preset.is_for_training,
             min_saving=config.resolved_preset.saving_ratio * config.resolved_preset.min_examples,

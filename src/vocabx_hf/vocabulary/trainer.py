@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence, Sized
+from dataclasses import replace
 from itertools import chain
 from typing import Any
 
@@ -12,13 +13,16 @@ from vocabx_hf.corpus.rendering.render import Renderer
 from vocabx_hf.corpus.split import Corpus, make_corpus
 from vocabx_hf.errors import VocabXError
 from vocabx_hf.options import VocabXConfig
-from vocabx_hf.progress import stage
+from vocabx_hf.progress import stage, warn
+from vocabx_hf.registry import CONTROL
 from vocabx_hf.report import Report
 from vocabx_hf.tokenizer.adapted import wrap
 from vocabx_hf.tokenizer.loading import repo_file
-from vocabx_hf.tokenizer.manifest import MANIFEST_KEY
+from vocabx_hf.tokenizer.manifest import MANIFEST_KEY, RESTING_KEY
 from vocabx_hf.tokenizer.vocabulary import Vocabulary
 from vocabx_hf.vocabulary.assemble import make_manifest
+from vocabx_hf.vocabulary.drift import real_base
+from vocabx_hf.vocabulary.growth import complete_report, grown_manifest
 from vocabx_hf.vocabulary.learner import BaseModel, Learner
 from vocabx_hf.vocabulary.reporting import Reporter, examples_to_measure
 from vocabx_hf.vocabulary.token_counts import BaseEncoder
@@ -103,12 +107,13 @@ def learn_from_corpus(
     markers: Sequence[str] = (),
     n_image_tokens: float = 0,
 ) -> Vocabulary:
-    model, config = learner.model, learner.config
+    config = learner.config
+    earlier = learner.model.earlier if config.method != CONTROL else None
     with stage("Learning the vocabulary"):
-        model = learner.model = model.keeping_tokens_in(
-            document.text for document in chain(corpus.learning, corpus.held_out)
-        )
-        with BaseEncoder(examples_to_measure(corpus), model.bpe) as base_encoder:
+        texts = (document.text for document in chain(corpus.learning, corpus.held_out))
+        model = learner.model = learner.model.keeping_tokens_in(texts)
+        base = _original_base(model) if earlier else model
+        with BaseEncoder(examples_to_measure(corpus), base.bpe) as base_encoder:
             learned = learner.learn(
                 corpus.learning, renderer.headers, renderer.prints_date, [*markers, *corpus.markers]
             )
@@ -119,9 +124,25 @@ def learn_from_corpus(
                 manifest["base_tokens"] = []  # Invariant 2 binds only the base's merges and encoder.
             if learned.selection and learned.selection.tails:
                 manifest["tails"] = learned.selection.tails
+            if model.bpe.resting and config.method == CONTROL:
+                manifest[RESTING_KEY] = sorted(model.bpe.resting)
+            if earlier:
+                manifest = grown_manifest(earlier, new, manifest)
             new.init_kwargs[MANIFEST_KEY] = manifest | {"method": config.method, "model_type": model.model_type}
-            reporter = Reporter(model.tokenizer, new, learned, corpus, config, model.shape, base_encoder)
-            return Vocabulary(new, reporter.report(shown_text, n_image_tokens))
+            reporter = Reporter(base.tokenizer, new, learned, corpus, config, model.shape, base_encoder)
+            report = reporter.report(shown_text, n_image_tokens)
+    if earlier:
+        afresh = learn_from_corpus(Learner(base, config), corpus, renderer, markers=markers)
+        complete_report(report, earlier.report, afresh.report, has_real_base=base.tokenizer is not model.tokenizer)
+        n_old = len(earlier.tokenizer)
+        warn(f"the model is adapted already. Its {n_old:,} tokens keep their ids, and it gains {len(new) - n_old:,}.")
+    return Vocabulary(new, report)
+
+
+def _original_base(model: BaseModel) -> BaseModel:
+    """That of an adapted model. If it is not to be had, what is left of it stands in."""
+    tokenizer = model.earlier and real_base(model.earlier.report)
+    return BaseModel.load(tokenizer) if tokenizer else replace(model, earlier=None)
 
 
 def _prebuilt(model: BaseModel, folder: Any, config: VocabXConfig) -> Vocabulary:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import cast
@@ -74,7 +74,10 @@ class Protections:
         return any(key.kind == "copy" for key in self.keys) or bool(self.copy_finder and self.copy_finder.is_common)
 
 
-def find_protections(documents: DocumentStore, base: BaseBpe, config: VocabXConfig) -> Protections:
+def find_protections(
+    documents: DocumentStore, base: BaseBpe, config: VocabXConfig, decision_keys: Collection[str] = ()
+) -> Protections:
+    """`decision_keys` were found in earlier data. This data may have too few of their labels to show it."""
     named, scanner = config.named_protections, AnswerScanner(base.added_pattern)
     if not (config.finds_protections or named or config.resolved_preset.is_for_training):
         return Protections(scanner)
@@ -86,7 +89,7 @@ def find_protections(documents: DocumentStore, base: BaseBpe, config: VocabXConf
     all_plain = all(document.is_plain for document in documents)
     scanner = replace(scanner, paths=_ambiguous_paths(sample, scanner) | {key for key in named if "." in key})
     evidence = gather(sample, scanner)
-    keys = list(_classified(evidence, len(sample), all_plain, config, (), admits))
+    keys = list(_classified(evidence, len(sample), all_plain, config, (), admits, decision_keys))
     composite = {key.key for key in keys if _is_composite(key, evidence[key.key], named)}
     # A label that only some answers consist of opens the others.
     is_partial = BARE_KEY in evidence and evidence[BARE_KEY].seen.total() < _MIN_BARE_SHARE * len(sample)
@@ -103,7 +106,7 @@ def find_protections(documents: DocumentStore, base: BaseBpe, config: VocabXConf
     # Most plain text has no format, and the sample shows that.
     if choices or named or (len(sample) < len(documents) and not (all_plain and not any(k.is_protected for k in keys))):
         evidence = gather((document.map(base.normalise) for document in documents), scanner)
-        keys = list(_classified(evidence, len(documents), all_plain, config, choices, admits))
+        keys = list(_classified(evidence, len(documents), all_plain, config, choices, admits, decision_keys))
     _check_named(named, evidence)
     keys = list(_without_composites(keys, evidence, named))
     scanner = replace(scanner, choices=[choice for choice in choices if choice.key in {key.key for key in keys}])
@@ -173,6 +176,7 @@ def _classified(
     config: VocabXConfig,
     choices: Sequence[Choice],
     admits: Callable[[str], bool],
+    decision_keys: Collection[str],
 ) -> Iterator[KeyClassification]:
     named, found_in_data = config.named_protections, {choice.key for choice in choices}
     for rank, (key, found) in enumerate(sorted(evidence.items(), key=lambda item: -item[1].seen.total())):
@@ -184,6 +188,8 @@ def _classified(
         )
         if asked := named.get(key) or named.get(key.rpartition(".")[2]):
             kind, reason = cast(Kind, asked.replace("none", "free")), "named in `protect`"
+        elif key in decision_keys and len(found.values()) <= MAX_DECISIONS:
+            kind, reason = "decision", "it was one in the earlier data"
         elif config.finds_protections and is_format:
             kind, reason = classify_key(found, bare=key == BARE_KEY)
             if key in found_in_data and kind != "decision":
