@@ -24,7 +24,9 @@ class Finished(NamedTuple):
 def is_installed(name):
     if name == "vllm":
         return "VOCABX_VLLM_PYTHON" in os.environ
-    if name == "arctic_inference":
+    if name == "unsloth":
+        return "UNSLOTH_PYTHON" in os.environ
+    if name in ("arctic_inference", "llmcompressor"):
         return find_spec(name) is not None
     # As the tests find it: `llama-server` is in LLAMA_SERVER, or on PATH.
     return name.upper().replace("-", "_") in os.environ or shutil.which(name) is not None

@@ -12,6 +12,8 @@ NAMES = (
     "rules",
     "rates",
     "images",
+    "front_ends",
+    "quantised",
     "runtimes",
     "serving",
     "head",
