@@ -9,9 +9,9 @@ import toys
 from vocabx_hf import VocabXTokenizerTrainer, registry
 from vocabx_hf.corpus.examples import hosted
 from vocabx_hf.protection import answer_formats
-from vocabx_hf.protection.answer_formats.interface import AnswerFormat
+from vocabx_hf.protection.answer_formats import AnswerFormat
 from vocabx_hf.tokenizer.checks import split_text
-from vocabx_hf.vocabulary.methods.interface import Selection
+from vocabx_hf.vocabulary.methods import Selection
 from vocabx_hf.vocabulary.methods.vocabx import policy
 
 

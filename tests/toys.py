@@ -10,11 +10,10 @@ import random
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast, set_seed
 
+from vocabx_hf.corpus.documents import Document, DocumentStore
 from vocabx_hf.corpus.examples.shapes import parse_example
-from vocabx_hf.corpus.rendering.document import Document
-from vocabx_hf.corpus.store import DocumentStore
-from vocabx_hf.protection.detect.keys import Protections
-from vocabx_hf.protection.detect.scanning import AnswerScanner
+from vocabx_hf.protection.answer_formats import AnswerScanner
+from vocabx_hf.protection.keys import Protections
 from vocabx_hf.vocabulary.lattice.marks import SpanTagger
 
 STYLES = ("qwen", "llama", "smol", "gemma")

@@ -6,7 +6,9 @@ from dataclasses import dataclass
 @dataclass(frozen=True)
 class Method:
     module: str
-    """Under `vocabulary.methods`. It defines `choose(given: MethodInput) -> Selection`."""
+    """Under `vocabulary.methods`."""
+    function: str = "choose"
+    """In that module. It takes a `MethodInput`, and returns a `Selection`."""
     values_tokens: bool = False
     """Whether it estimates what each token saves, which `vocab_size="auto"` needs."""
     plain_mean: bool = False
@@ -17,12 +19,12 @@ CONTROL = "none"
 """The `method` that keeps the base's vocabulary."""
 METHODS = {
     "vocabx": Method("vocabx", values_tokens=True),
-    "fvt": Method("baselines.fvt", plain_mean=True),
-    "mwt": Method("baselines.mwt"),
-    "inplace_bpe": Method("baselines.inplace_bpe"),
-    "superbpe": Method("baselines.superbpe"),
-    "boundless_bpe": Method("baselines.boundless_bpe"),
-    "pruned_bpe": Method("baselines.pruned_bpe"),
+    "fvt": Method("baselines.from_scratch", "fvt", plain_mean=True),
+    "mwt": Method("baselines.from_base", "mwt"),
+    "inplace_bpe": Method("baselines.from_base", "inplace_bpe"),
+    "superbpe": Method("baselines.from_scratch", "superbpe"),
+    "boundless_bpe": Method("baselines.from_scratch", "boundless_bpe"),
+    "pruned_bpe": Method("baselines.from_scratch", "pruned_bpe"),
 }
 
 EXPORT_FORMATS = {

@@ -17,7 +17,7 @@ from trainers import config, sft
 from transformers import LlamaConfig
 
 from vocabx_hf import Prices, VocabXCallback
-from vocabx_hf.corpus.examples.images import Picture, take_images
+from vocabx_hf.corpus.examples.images import LazyImage, take_images
 from vocabx_hf.errors import VocabXError
 from vocabx_hf.measure.backends import Batch, Completion, Engine, Request, Workload, server
 from vocabx_hf.measure.backends.with_vllm import cache_bytes, context_length
@@ -179,7 +179,7 @@ def test_a_server_gets_nothing_from_the_users_openai_settings(key, served, monke
 def test_a_server_gets_each_image_in_its_place(served):
     question = {"type": "text", "text": "Which?"}
     messages = [{"role": "user", "content": [{"type": "image"}, question]}, ROWS[0]["messages"][1]]
-    request = Request("", True, 99, messages, images=[Picture(Image.new("RGB", (2, 2), "red"))])
+    request = Request("", True, 99, messages, images=[LazyImage(Image.new("RGB", (2, 2), "red"))])
     with closing(server.ServerBackend(f"http://127.0.0.1:{served.server_port}", "ours", None, 5, "")) as backend:
         assert backend.run([request]).completions[0].outcome == "complete"
     (sent,), rest = take_images(served.bodies[0]["messages"], [], Path())[::-1]

@@ -6,9 +6,9 @@ import regex
 import toys
 
 from vocabx_hf import VocabXTokenizerTrainer
-from vocabx_hf.corpus.rendering.document import Document
-from vocabx_hf.protection.detect.free_text import free_spans
-from vocabx_hf.protection.detect.scanning import AnswerScanner
+from vocabx_hf.corpus.documents import Document
+from vocabx_hf.protection.answer_formats import AnswerScanner
+from vocabx_hf.protection.free_text import free_spans
 from vocabx_hf.tokenizer.checks import split_text
 
 KINDS = {"mood": "decision", "who": "copy", "why": "free"}

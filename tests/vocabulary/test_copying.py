@@ -4,8 +4,7 @@ import toys
 
 from vocabx_hf import VocabXTokenizerTrainer
 from vocabx_hf.tokenizer.base import BaseBpe
-from vocabx_hf.vocabulary.bpe.copying import Copying
-from vocabx_hf.vocabulary.bpe.prior import UnseenPrior
+from vocabx_hf.vocabulary.bpe.prior import Copying, UnseenPrior
 from vocabx_hf.vocabulary.bpe.prune import MergeTree
 
 

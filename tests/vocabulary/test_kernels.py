@@ -18,14 +18,13 @@ from vocabx_hf.tokenizer import patterns
 from vocabx_hf.tokenizer.base import BaseBpe
 from vocabx_hf.tokenizer.probes import probe_texts
 from vocabx_hf.vocabulary.bpe.encode import Strings
-from vocabx_hf.vocabulary.bpe.token_bytes import describe_tokens
-from vocabx_hf.vocabulary.bpe.train import MergeLimits, learn_merges
-from vocabx_hf.vocabulary.kernels.jit import compiled
+from vocabx_hf.vocabulary.bpe.train import MergeLimits, describe_tokens, learn_merges
+from vocabx_hf.vocabulary.kernels import compiled
 from vocabx_hf.vocabulary.lattice.atoms import Atomiser
 from vocabx_hf.vocabulary.lattice.build import LatticeBuilder, gather
 from vocabx_hf.vocabulary.lattice.usage import Usage, base_path
 from vocabx_hf.vocabulary.learner import BaseModel, Learner
-from vocabx_hf.vocabulary.methods.interface import MINERS
+from vocabx_hf.vocabulary.methods import MINERS
 from vocabx_hf.vocabulary.methods.vocabx.candidates import mine
 from vocabx_hf.vocabulary.methods.vocabx.gains import GainCounter
 

@@ -4,15 +4,14 @@ import numpy as np
 import pytest
 import toys
 
-from vocabx_hf.corpus import store
 from vocabx_hf.options import VocabXConfig
 from vocabx_hf.protection.boundaries import ForcedBoundaries
 from vocabx_hf.tokenizer.base import BaseBpe
 from vocabx_hf.vocabulary.lattice import build as lattice
 from vocabx_hf.vocabulary.lattice.atoms import Atomiser
 from vocabx_hf.vocabulary.learner import BaseModel, Learner
-from vocabx_hf.vocabulary.methods.interface import SearchSettings
-from vocabx_hf.vocabulary.methods.vocabx.index import CandidateIndex
+from vocabx_hf.vocabulary.methods import SearchSettings
+from vocabx_hf.vocabulary.methods.vocabx.macros import CandidateIndex
 
 TEXTS = sorted({text for text in toys.prose() + toys.texts(toys.tickets(400)) if "@" not in text})
 np.random.default_rng(0).shuffle(TEXTS)
@@ -37,7 +36,7 @@ def index(base, texts, **settings):
 
 
 def test_a_store_on_disk_gives_its_documents_back(monkeypatch):
-    monkeypatch.setattr(store, "_IN_MEMORY_BYTES", 100)
+    monkeypatch.setattr("vocabx_hf.corpus.documents._IN_MEMORY_BYTES", 100)
     documents = toys.store(TEXTS)
     assert [document.text for batch in documents.batches(999) for document in batch] == TEXTS
     assert [document.text for part in documents.split(5000) for document in part] == TEXTS

@@ -2,8 +2,7 @@ import pytest
 import toys
 
 from vocabx_hf import VocabXTokenizerTrainer
-from vocabx_hf.corpus.rendering.document import Document
-from vocabx_hf.corpus.store import DocumentStore
+from vocabx_hf.corpus.documents import Document, DocumentStore
 from vocabx_hf.tokenizer.base import BaseBpe
 from vocabx_hf.vocabulary.token_counts import BaseEncoder, count_tokens
 

@@ -143,14 +143,14 @@ class BuildRequest:
 
     def learn(self, examples: Any = None, eval_examples: Any = None, config: VocabXConfig | None = None) -> Any:
         """A `Vocabulary`. The arguments stand in for the sources and the options."""
-        from vocabx_hf.corpus.rendering.image_tokens import image_tokens_per_example
+        from vocabx_hf.corpus.rendering.render import image_tokens_per_example
         from vocabx_hf.tokenizer.loading import load_processor, reads_images
         from vocabx_hf.vocabulary.trainer import learn_vocabulary
 
         learner = self.learner(config)
         examples = self.data if examples is None else examples
         n_image_tokens = 0.0
-        if reads_images(self.model) and any(example.pictures for example in islice(examples, 100)):
+        if reads_images(self.model) and any(example.images for example in islice(examples, 100)):
             n_image_tokens = image_tokens_per_example(load_processor(self.model), examples)
         eval_examples = eval_examples or self.eval_data
         vocabulary = learn_vocabulary(learner, examples, eval_examples, self.example, n_image_tokens=n_image_tokens)

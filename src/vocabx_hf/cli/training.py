@@ -210,7 +210,7 @@ def _move_earlier_work(output: Path) -> None:
 
 def _check_not_bare(examples: Sequence[Any], marker: re.Pattern[str]) -> None:
     """Prompts with no answers do not show whether the teacher was trained through its chat template."""
-    from vocabx_hf.corpus.examples.example import Pair
+    from vocabx_hf.corpus.examples import Pair
 
     pairs = [example for example in examples if isinstance(example, Pair)]
     if pairs and not any(pair.has_answer or marker.search(pair.prompt) for pair in pairs):

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from vocabx_hf.corpus.examples.example import Chat, Example, parts_of
+from vocabx_hf.corpus.examples import Chat, Example, parts_of
 from vocabx_hf.corpus.examples.messages import calls_of, text_of
 from vocabx_hf.corpus.rendering.render import Renderer
 from vocabx_hf.folders import SEEN_FILE
@@ -62,7 +62,7 @@ def _keys_before(chat: Chat, numbers: Sequence[int]) -> Iterator[PromptKey]:
             n_new_images = sum(part["type"] == "image" for part in parts_of(turn))
             n_images += n_new_images
             if is_setting or n_new_images:  # These come before the texts, so the hashes start again.
-                asked = [*(picture.digest for picture in chat.images[:n_images]), *texts]
+                asked = [*(image.digest for image in chat.images[:n_images]), *texts]
                 request, whole = _hash(asked), _hash(setting + asked)
             else:
                 for each in (request, whole):

@@ -12,13 +12,12 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from vocabx_hf.corpus.examples.example import Example, Transcript
+from vocabx_hf.corpus.documents import Document, DocumentStore
+from vocabx_hf.corpus.examples import Example, Transcript
 from vocabx_hf.corpus.examples.shapes import parse_example
-from vocabx_hf.corpus.reading.tally import NO_ANSWERS_ADVICE
-from vocabx_hf.corpus.rendering.document import Document
+from vocabx_hf.corpus.reading.sources import NO_ANSWERS_ADVICE
 from vocabx_hf.corpus.rendering.render import Renderer
 from vocabx_hf.corpus.rendering.roles import with_roles
-from vocabx_hf.corpus.store import DocumentStore
 from vocabx_hf.errors import VocabXError
 from vocabx_hf.progress import track
 

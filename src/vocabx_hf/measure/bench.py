@@ -10,7 +10,7 @@ from functools import cached_property
 from statistics import fmean, median
 from typing import Any
 
-from vocabx_hf.corpus.examples.example import Chat, Example
+from vocabx_hf.corpus.examples import Chat, Example
 from vocabx_hf.corpus.rendering.render import Renderer
 from vocabx_hf.errors import VocabXError
 from vocabx_hf.hints import FastTokenizer

@@ -14,7 +14,7 @@ from typing import Any, Literal
 
 from accelerate.utils import release_memory
 
-from vocabx_hf.corpus.examples.example import Example
+from vocabx_hf.corpus.examples import Example
 from vocabx_hf.corpus.reading.sources import Source
 from vocabx_hf.corpus.rendering.render import Renderer
 from vocabx_hf.corpus.seen import SeenPrompts
@@ -146,7 +146,7 @@ def _answers_path(adapted: str) -> Path:
 
 def answers_of(name: str, turns: Sequence[Example], cap: LengthLimit) -> list[Answer]:
     """The model is let go afterwards, so that two are never in memory at once."""
-    has_images = any(turn.pictures for turn in turns)
+    has_images = any(turn.images for turn in turns)
     with stage(f"Answering with {Path(name).name}"):
         processor = load_processor(name) if has_images else load_tokenizer(name)
         answers = generate_answers(load_for_answering(name), processor, turns, cap)

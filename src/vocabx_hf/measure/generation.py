@@ -14,8 +14,8 @@ import torch
 from transformers import DynamicCache, StoppingCriteria, StoppingCriteriaList
 from transformers.cache_utils import DynamicLayer
 
-from vocabx_hf.corpus.examples.example import Example
-from vocabx_hf.corpus.examples.images import Picture, encode_with_images
+from vocabx_hf.corpus.examples import Example
+from vocabx_hf.corpus.examples.images import LazyImage, encode_with_images
 from vocabx_hf.corpus.rendering.render import Question, Renderer
 from vocabx_hf.errors import VocabXError
 from vocabx_hf.hints import FastTokenizer, Model, Processor
@@ -210,10 +210,10 @@ def bits_per_byte(
     after the end-of-text token, so every vocabulary sees the same bytes in the same context.
     """
     tokenizer = tokenizer_of(processor)
-    parts: list[tuple[str, str, Sequence[Picture]]] = []
+    parts: list[tuple[str, str, Sequence[LazyImage]]] = []
     for example, document in zip(examples, map(Renderer(tokenizer).render, examples), strict=True):
         text = document.text
-        parts += [(text[:start], text[start:end], example.pictures) for start, end in document.answers()[-1:]]
+        parts += [(text[:start], text[start:end], example.images) for start, end in document.answers()[-1:]]
         if document.is_plain:
             parts += [("", text[at : at + max_characters], ()) for at in range(0, len(text), max_characters)]
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from vocabx_hf.corpus.examples.example import Example
+from vocabx_hf.corpus.examples import Example
 from vocabx_hf.corpus.examples.shapes import parse_example
 from vocabx_hf.corpus.rendering.render import Renderer
 from vocabx_hf.corpus.seen import PromptKey, SeenPrompts, requests_tell_apart

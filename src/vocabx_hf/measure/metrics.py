@@ -12,12 +12,12 @@ from typing import Any
 import regex
 from sacrebleu import CHRF
 
-from vocabx_hf.corpus.rendering.document import Document
+from vocabx_hf.corpus.documents import Document
 from vocabx_hf.measure.scoring import Answer, final_answer, has_call_tags, is_exact, json_values, values_by_key
 from vocabx_hf.measure.verdict import Scale
 from vocabx_hf.measure.writing import Lexicon, count_negations, invented_values, repeats_a_phrase, variety
-from vocabx_hf.protection.detect.choices import find_choices
-from vocabx_hf.protection.detect.copies import CopyFinder, words_in_order, words_of
+from vocabx_hf.protection.choices import find_choices
+from vocabx_hf.protection.copies import CopyFinder, words_in_order, words_of
 from vocabx_hf.tokenizer.patterns import UNSPACED
 
 Score = Callable[[str, Answer], float | None]

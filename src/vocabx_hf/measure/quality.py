@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from statistics import fmean
 
-from vocabx_hf.corpus.examples.example import Example, PlainText
+from vocabx_hf.corpus.examples import Example, PlainText
 from vocabx_hf.corpus.rendering.render import Renderer
 from vocabx_hf.hints import FastTokenizer, Model, Processor
 from vocabx_hf.measure.generation import LengthLimit, bits_per_byte, generate_answers

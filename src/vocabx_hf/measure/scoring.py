@@ -11,9 +11,8 @@ from decimal import Decimal
 from statistics import fmean
 from typing import Any
 
-from vocabx_hf.protection.answer_formats.choice import Choice
-from vocabx_hf.protection.detect.choices import find_choices
-from vocabx_hf.protection.detect.scanning import with_paths
+from vocabx_hf.protection.answer_formats import Choice, with_paths
+from vocabx_hf.protection.choices import find_choices
 from vocabx_hf.report import sections
 
 _THINKING = re.compile(r"\A.*(?:</think>|\[/THINK\]|<\|channel\|>final<\|message\|>)", re.DOTALL)

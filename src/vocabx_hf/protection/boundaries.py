@@ -9,10 +9,8 @@ from dataclasses import dataclass, field
 import regex
 
 from vocabx_hf.corpus.rendering.template import Header
-from vocabx_hf.protection.answer_formats import BARE
-from vocabx_hf.protection.answer_formats.interface import Conventions
-from vocabx_hf.protection.answer_formats.json_values import JsonLiteral, JsonString
-from vocabx_hf.protection.detect.keys import KeyClassification
+from vocabx_hf.protection.answer_formats import BARE, Conventions, JsonLiteral, JsonString
+from vocabx_hf.protection.keys import KeyClassification
 from vocabx_hf.tokenizer.base import BaseBpe
 from vocabx_hf.tokenizer.byte_level import FALLBACK_BYTE
 from vocabx_hf.tokenizer.patterns import END, START, escape, trie

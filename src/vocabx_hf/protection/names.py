@@ -20,9 +20,9 @@ from urllib.parse import unquote
 
 import regex
 
-from vocabx_hf.corpus.rendering.document import Document
+from vocabx_hf.corpus.documents import Document
 from vocabx_hf.prices import GENERATED_ROLES
-from vocabx_hf.protection.detect.records import BOILERPLATE_SHARE, Span
+from vocabx_hf.protection.free_text import BOILERPLATE_SHARE, Span
 from vocabx_hf.tokenizer.base import BaseBpe
 from vocabx_hf.tokenizer.patterns import UNSPACED
 

@@ -14,11 +14,10 @@ from os.path import commonprefix
 from pathlib import Path
 from typing import Any
 
-from vocabx_hf.corpus.examples.example import Chat, Example, Pair
+from vocabx_hf.corpus.examples import Chat, Example, Pair
 from vocabx_hf.corpus.examples.shapes import parse_example
 from vocabx_hf.corpus.examples.values import as_flag, from_arrow, parsed
-from vocabx_hf.corpus.reading.sources import with_encoded_images
-from vocabx_hf.corpus.reading.tally import Tally
+from vocabx_hf.corpus.reading.sources import Tally, with_encoded_images
 from vocabx_hf.corpus.rendering.render import Renderer
 from vocabx_hf.errors import VocabXError
 from vocabx_hf.hints import AnyTrainer, DataSet

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sized
 from itertools import islice
 from typing import Any
 
-from vocabx_hf.corpus.examples.example import Example
+from vocabx_hf.corpus.examples import Example
 from vocabx_hf.corpus.examples.shapes import parse_example
 from vocabx_hf.corpus.reading.sources import rows_of
 from vocabx_hf.corpus.split import MAX_HELD_OUT

@@ -13,7 +13,7 @@ import torch
 from datasets import Dataset
 from torch.nn.utils.rnn import pad_sequence
 
-from vocabx_hf.corpus.examples.example import Chat, Example, PlainText
+from vocabx_hf.corpus.examples import Chat, Example, PlainText
 from vocabx_hf.corpus.examples.images import encode_with_images
 from vocabx_hf.corpus.rendering.render import Renderer
 from vocabx_hf.errors import VocabXError
@@ -26,7 +26,7 @@ _NO_LABEL = -100
 
 def training_data(examples: Sequence[Example], processor: Processor, max_length: int | None) -> tuple[Dataset, Any]:
     """A data set for a trainer, and the collator that it needs, if any. Images are decoded a batch at a time."""
-    if any(example.pictures for example in examples):
+    if any(example.images for example in examples):
         numbers = Dataset.from_dict({"number": range(len(examples))})
         return numbers, partial(_collate_by_number, Labeller(processor), examples)
     return tokenize_examples(examples, tokenizer_of(processor), max_length or sys.maxsize), None
@@ -75,7 +75,7 @@ class Labeller:
         texts, ids, labels = zip(
             *(labelled_ids(each, self._tokenizer, self._renderer) for each in examples), strict=True
         )
-        if any(example.pictures for example in examples):
+        if any(example.images for example in examples):
             return self._with_images(examples, texts, ids, labels)
         end = slice(-(self._max_length or 0), None)
         rows = {
@@ -91,7 +91,7 @@ class Labeller:
         self, examples: Sequence[Example], texts: Sequence[str], ids: Sequence[list[int]], labels: Sequence[list[int]]
     ) -> dict[str, torch.Tensor]:
         """The processor writes each image's tokens into the prompts, so each answer is found again in its ids."""
-        batch = encode_with_images(self._processor, texts, [example.pictures for example in examples], "right")
+        batch = encode_with_images(self._processor, texts, [example.images for example in examples], "right")
         batch["labels"] = torch.full_like(batch["input_ids"], _NO_LABEL)
         for row, expanded in enumerate(batch["input_ids"].tolist()):
             end = int(batch["attention_mask"][row].sum())

@@ -13,9 +13,8 @@ from typing import Any
 
 import torch
 
-from vocabx_hf.corpus.examples.example import Example
-from vocabx_hf.corpus.rendering.image_tokens import image_tokens_per_example
-from vocabx_hf.corpus.rendering.render import Renderer
+from vocabx_hf.corpus.examples import Example
+from vocabx_hf.corpus.rendering.render import Renderer, image_tokens_per_example
 from vocabx_hf.corpus.seen import SeenPrompts
 from vocabx_hf.errors import VocabXError
 from vocabx_hf.hints import AnyTrainer, FastTokenizer, Model, Processor

@@ -14,7 +14,7 @@ import trl
 from huggingface_hub import CommitInfo
 from transformers import Trainer, TrainerCallback
 
-from vocabx_hf.corpus.examples.example import Example
+from vocabx_hf.corpus.examples import Example
 from vocabx_hf.errors import VocabXError
 from vocabx_hf.folders import PAGE_FILE
 from vocabx_hf.folders.writing import lock_output

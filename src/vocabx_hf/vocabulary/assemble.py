@@ -19,7 +19,7 @@ from vocabx_hf.tokenizer.manifest import WORD_PATTERN_KEY, fingerprint, keeps_pr
 from vocabx_hf.tokenizer.patterns import END, START, trie
 from vocabx_hf.tokenizer.pre_tokenizers import steps_of
 from vocabx_hf.tokenizer.probes import probe_texts
-from vocabx_hf.vocabulary.methods.interface import Selection
+from vocabx_hf.vocabulary.methods import Selection
 
 _N_PROBES = 60
 _ANSWERS = ("Yes.", '{"a": 1}', "The end", "\nx", "42")

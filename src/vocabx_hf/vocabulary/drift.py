@@ -13,12 +13,12 @@ from typing import Any
 import regex
 from tokenizers import Tokenizer
 
-from vocabx_hf.corpus.rendering.document import Document
+from vocabx_hf.corpus.documents import Document
 from vocabx_hf.corpus.rendering.render import Renderer
 from vocabx_hf.errors import VocabXError
 from vocabx_hf.hints import FastTokenizer
 from vocabx_hf.prices import ROLES, Prices, cost
-from vocabx_hf.protection.detect.scanning import AnswerScanner
+from vocabx_hf.protection.answer_formats import AnswerScanner
 from vocabx_hf.report import Report, saving, sections, visible
 from vocabx_hf.tokenizer import patterns
 from vocabx_hf.tokenizer.earlier import without_subwords

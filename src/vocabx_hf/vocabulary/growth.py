@@ -14,7 +14,7 @@ from typing import Any
 
 from tokenizers import Encoding, Tokenizer
 
-from vocabx_hf.corpus.store import DocumentStore
+from vocabx_hf.corpus.documents import DocumentStore
 from vocabx_hf.errors import VocabXError
 from vocabx_hf.hints import FastTokenizer
 from vocabx_hf.options import VocabXConfig
@@ -26,7 +26,7 @@ from vocabx_hf.tokenizer.checks import value_error
 from vocabx_hf.tokenizer.earlier import EarlierVocabulary
 from vocabx_hf.tokenizer.manifest import keeps_prefix
 from vocabx_hf.vocabulary.assemble import assemble
-from vocabx_hf.vocabulary.methods.interface import NewToken, Selection
+from vocabx_hf.vocabulary.methods import NewToken, Selection
 from vocabx_hf.vocabulary.token_counts import in_batches
 
 # Each trial encodes this much text, in a few seconds. A phrase that it seldom shows is not worth a token.

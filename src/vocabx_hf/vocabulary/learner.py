@@ -9,20 +9,20 @@ import sys
 from calendar import day_abbr, day_name, month_abbr, month_name
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from importlib import import_module
+from pkgutil import resolve_name
 from typing import Any
 
 from tokenizers import Tokenizer
 
+from vocabx_hf.corpus.documents import DocumentStore
 from vocabx_hf.corpus.rendering.template import Header
-from vocabx_hf.corpus.store import DocumentStore
 from vocabx_hf.errors import VocabXError
 from vocabx_hf.hints import FastTokenizer
 from vocabx_hf.options import DEFAULT_VOCAB_SIZE, VocabXConfig
 from vocabx_hf.prices import ModelShape, row_share
+from vocabx_hf.protection.answer_formats import AnswerScanner
 from vocabx_hf.protection.boundaries import ForcedBoundaries, plan_boundaries
-from vocabx_hf.protection.detect.keys import Protections, find_protections
-from vocabx_hf.protection.detect.scanning import AnswerScanner
+from vocabx_hf.protection.keys import Protections, find_protections
 from vocabx_hf.registry import CONTROL, METHODS
 from vocabx_hf.tokenizer.base import BaseBpe
 from vocabx_hf.tokenizer.byte_level import base_ids_of
@@ -36,7 +36,7 @@ from vocabx_hf.vocabulary.growth import check_options, grown_selection, with_ear
 from vocabx_hf.vocabulary.lattice.atoms import Atomiser
 from vocabx_hf.vocabulary.lattice.build import LatticeBuilder
 from vocabx_hf.vocabulary.lattice.marks import SpanTagger
-from vocabx_hf.vocabulary.methods.interface import Budget, MethodInput, NewToken, SearchSettings, Selection, aligned
+from vocabx_hf.vocabulary.methods import Budget, MethodInput, NewToken, SearchSettings, Selection, aligned
 from vocabx_hf.vocabulary.methods.vocabx.policy import rules_of
 
 
@@ -215,8 +215,9 @@ class Learner:
         given = MethodInput(
             documents, new_builder, decisions, base, self.model.merge_tree, budget, config, self._settings, barred
         )
-        method = import_module(f"vocabx_hf.vocabulary.methods.{METHODS[config.method].module}")
-        selection = self._without(barred, method.choose(given))
+        method = METHODS[config.method]
+        choose = resolve_name(f"vocabx_hf.vocabulary.methods.{method.module}:{method.function}")
+        selection = self._without(barred, choose(given))
         if earlier:
             selection = grown_selection(earlier, selection, base, boundaries, documents, config)
         tokenizer = assemble(

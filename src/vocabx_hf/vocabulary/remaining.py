@@ -10,10 +10,9 @@ from statistics import fmean
 import numpy as np
 from tokenizers import Tokenizer
 
-from vocabx_hf.corpus.rendering.document import Document
-from vocabx_hf.protection.detect.free_text import free_spans
-from vocabx_hf.protection.detect.keys import Protections
-from vocabx_hf.protection.detect.records import Span
+from vocabx_hf.corpus.documents import Document
+from vocabx_hf.protection.free_text import Span, free_spans
+from vocabx_hf.protection.keys import Protections
 from vocabx_hf.report import Report, saving, sections
 from vocabx_hf.tokenizer.checks import spans_of
 

@@ -3,30 +3,31 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
+from itertools import cycle
 from typing import Any
 
 import numpy as np
+import regex
 
 from vocabx_hf import __version__
+from vocabx_hf.corpus.documents import Document, DocumentStore
 from vocabx_hf.corpus.split import Corpus
-from vocabx_hf.corpus.store import DocumentStore
 from vocabx_hf.options import VocabXConfig
 from vocabx_hf.prices import ROLES, ModelShape, cost, head_factor
+from vocabx_hf.protection.keys import Protections
 from vocabx_hf.registry import CONTROL
 from vocabx_hf.report import ListedToken, Report, saving, sections, visible
 from vocabx_hf.report.forecast import deployment_of
-from vocabx_hf.tokenizer.checks import split_text
+from vocabx_hf.tokenizer.checks import spans_of, split_text
 from vocabx_hf.tokenizer.loading import describe_base, untruncated
 from vocabx_hf.tokenizer.manifest import manifest_of
 from vocabx_hf.vocabulary.learner import LearnedVocabulary
-from vocabx_hf.vocabulary.methods.interface import MINERS
+from vocabx_hf.vocabulary.methods import MINERS
 from vocabx_hf.vocabulary.remaining import is_all_labels, remaining_shares
-from vocabx_hf.vocabulary.sample_answer import sample_answer
-from vocabx_hf.vocabulary.scripts import growth_by_script
-from vocabx_hf.vocabulary.token_counts import BaseEncoder, TokenCounts, count_tokens, saving_interval
+from vocabx_hf.vocabulary.token_counts import BaseEncoder, TokenCounts, count_tokens, growth_by_script, saving_interval
 
 KINDS = ("subword", *MINERS, "phrase", "tail", "decision")
 _EXCEPTIONS = {
@@ -36,6 +37,10 @@ _EXCEPTIONS = {
 }
 _LOSS, _LITTLE, _N_SAMPLED, _N_EXPLAINED = 0.002, 0.05, 50, 200
 _MAX_TRAINING_EXAMPLES_MEASURED, _MAX_TRAINING_BYTES_MEASURED = 2_000, 4 << 20
+
+_WORD = regex.compile(r"\\[^u]|(?<=\p{L})['’]\p{L}{1,2}\b|(\p{N}++)|((?:[\p{L}\p{M}\p{So}]|\\u\w{4})++)")
+_FILLER = "some other words stand here in place of what was written"
+_MAX_CHARACTERS = 600
 
 
 @dataclass
@@ -168,7 +173,7 @@ class Reporter:
     def _example(self, given: str | None, new_ids: Collection[int]) -> sections.ShownText:
         """The user's text, or else a made-up answer, split both ways."""
         documents = list(self.base_encoder.documents[:_N_SAMPLED])
-        text = given or (sample_answer(documents, self.new, new_ids, self.learned.protections) if new_ids else "")
+        text = given or (_sample_answer(documents, self.new, new_ids, self.learned.protections) if new_ids else "")
         before, after = split_text(self.base, text), split_text(self.new, text)
         return {"from_user": bool(given), "is_whole_answer": not given, "before": before, "after": after}
 
@@ -264,3 +269,34 @@ def _fixed_roles(documents: DocumentStore) -> list[str]:
         "tool": n_recurring > 0.9 * sum(n * len(text) for text, n in tools.items()),
     }
     return [role for role in is_fixed if is_fixed[role]]
+
+
+def _sample_answer(documents: Sequence[Document], new: Any, new_ids: Collection[int], protections: Protections) -> str:
+    """Make up an answer for the report to show: a typical one's format, with none of the text that is its own.
+
+    What stays is published anyway: the new tokens, the keys and the decisions. Marks stay too.
+    """
+    answers = [
+        protections.scanner.added.sub("", document.text[start : min(end, start + 4 * _MAX_CHARACTERS)]).lstrip("\n")
+        for document in documents
+        for start, end in document.answers()[-1:] or [(0, _MAX_CHARACTERS // 2)] * document.is_plain
+    ]
+    answers = sorted(filter(str.strip, answers), key=len)
+    if not answers:
+        return ""
+    short = [answer for answer in answers if len(answer) <= _MAX_CHARACTERS] or answers[:1]
+    answer = short[len(short) // 2]
+    ids, spans = spans_of(new.backend_tokenizer.encode(answer, add_special_tokens=False))
+    in_new = {at for i, span in zip(ids, spans, strict=True) if i in new_ids for at in range(*span)}
+    named = [text for key in protections.keys for text in (key.key, *(label for *_, label in key.decisions))]
+    public = {match[0] for match in _WORD.finditer(" ".join([*named, "true false null"]))}
+    words, digits = cycle(_FILLER.split()), cycle("123456789")
+
+    def replacement(match: regex.Match[str]) -> str:
+        if not match.lastindex or match[0] in public or in_new.issuperset(range(*match.span())):
+            return match[0]
+        if match[1]:
+            return "".join(next(digits) for _ in match[1])
+        return next(words).title() if match[0][0].isupper() else next(words)
+
+    return _WORD.sub(replacement, answer)

@@ -25,7 +25,7 @@ _BASE64_PLACES = ("bytes", "base64", "data")
 
 
 @dataclass(frozen=True, repr=False)
-class Picture:
+class LazyImage:
     source: Path | bytes | Image
 
     def __repr__(self) -> str:
@@ -65,17 +65,17 @@ class Picture:
 
 
 def encode_with_images(
-    processor: Processor, texts: Sequence[str], pictures: Sequence[Sequence[Picture]], padding_side: str = "left"
+    processor: Processor, texts: Sequence[str], pictures: Sequence[Sequence[LazyImage]], padding_side: str = "left"
 ) -> dict[str, Any]:
     """A model's inputs for chats that have been through its template."""
     if not hasattr(processor, "image_processor"):
         raise VocabXError("The data holds images, and the model has no processor for them. Use one that reads images.")
-    images = [[picture.open() for picture in each] for each in pictures]
+    images = [[image.open() for image in each] for each in pictures]
     options = {"padding": True, "padding_side": padding_side, "add_special_tokens": False, "return_tensors": "pt"}
     return dict(processor(text=list(texts), images=images, **options))
 
 
-def with_data_urls(messages: Sequence[Message], pictures: Sequence[Picture]) -> list[Message]:
+def with_data_urls(messages: Sequence[Message], pictures: Sequence[LazyImage]) -> list[Message]:
     """The messages in OpenAI's form, with each image in the place that `take_images` left for it."""
     waiting = iter(pictures)
 
@@ -94,7 +94,7 @@ def with_data_urls(messages: Sequence[Message], pictures: Sequence[Picture]) -> 
 
 def take_images(
     messages: Sequence[Message], column: Sequence[Any], folder: Path
-) -> tuple[list[Message], list[Picture]]:
+) -> tuple[list[Message], list[LazyImage]]:
     """The messages with a bare `{"type": "image"}` for each image, and the images in order.
 
     `column` holds those for the parts that have none of their own. Paths are relative to `folder`.
@@ -102,7 +102,7 @@ def take_images(
     waiting = [_picture(each, folder) for each in column]
     if waiting and not any(isinstance(message["content"], list) for message in messages):
         messages = _with_places(messages, len(waiting))
-    pictures: list[Picture] = []
+    pictures: list[LazyImage] = []
     bare = []
     for message in messages:
         if not isinstance(message["content"], list):
@@ -147,20 +147,20 @@ def _with_places(messages: Sequence[Message], n_images: int) -> list[Message]:
     return placed
 
 
-def _picture(value: Any, folder: Path, place: str = "") -> Picture:
+def _picture(value: Any, folder: Path, place: str = "") -> LazyImage:
     if isinstance(value, Mapping):
         place = next((name for name in _PLACES if value.get(name)), "")
         return _picture(value.get(place), folder, place)
     if isinstance(value, bytes) or hasattr(value, "getpixel"):
-        return Picture(value)
+        return LazyImage(value)
     if not isinstance(value, (str, Path)):
         raise VocabXError("An image is neither pixels, nor encoded data, nor a path. Give it as one of those.")
     text = str(value).removeprefix("file://")
     if text.startswith("data:") or place in _BASE64_PLACES:
         try:
-            return Picture(base64.b64decode(text.rpartition(",")[2]))
+            return LazyImage(base64.b64decode(text.rpartition(",")[2]))
         except ValueError as error:
             raise VocabXError(f"An image's base64 data is broken ({first_line(error)}). Encode it again.") from error
     if "://" in text:
         raise VocabXError(f"The image {text[:100]} is not on this machine. Download it, and give its path.")
-    return Picture(folder / text)
+    return LazyImage(folder / text)

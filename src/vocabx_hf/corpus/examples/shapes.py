@@ -8,7 +8,7 @@ from os.path import commonprefix
 from pathlib import Path
 from typing import Any
 
-from vocabx_hf.corpus.examples.example import Chat, Example, Pair, PlainText
+from vocabx_hf.corpus.examples import Chat, Example, Pair, PlainText
 from vocabx_hf.corpus.examples.hosted import HOSTED_FORMATS, rewrite_hosted
 from vocabx_hf.corpus.examples.images import take_images
 from vocabx_hf.corpus.examples.messages import Message, is_answer, is_message, read_chat, text_of

@@ -13,7 +13,7 @@ from vocabx_hf.errors import VocabXError
 _FLAGS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 
 
-class Thinned(dict[str, Any]):
+class ArrowStruct(dict[str, Any]):
     """An object from Arrow that had nulls: its own, or the keys of the column's other objects. Arrow cannot tell."""
 
 
@@ -42,7 +42,7 @@ def as_text(value: Any, name: str) -> str:
     if isinstance(value, (date, time, Decimal)):
         return str(value)
     try:
-        if not _was_thinned(value):
+        if not _lost_nulls(value):
             return json.dumps(value, ensure_ascii=False, allow_nan=False)
     except (TypeError, ValueError, RecursionError) as error:
         found = value if isinstance(value, float) else type(value).__name__
@@ -52,9 +52,9 @@ def as_text(value: Any, name: str) -> str:
     )
 
 
-def _was_thinned(value: Any) -> bool:
+def _lost_nulls(value: Any) -> bool:
     items = value.values() if isinstance(value, Mapping) else value if isinstance(value, list) else ()
-    return isinstance(value, Thinned) or any(map(_was_thinned, items))
+    return isinstance(value, ArrowStruct) or any(map(_lost_nulls, items))
 
 
 def as_flag(value: Any) -> bool | None:
@@ -74,7 +74,7 @@ def from_arrow(value: Any, kind: Any, decodes_json: bool = False) -> Any:
             for key, item in value.items()
             if item is not None
         }
-        return kept if len(kept) == len(value) else Thinned(kept)
+        return kept if len(kept) == len(value) else ArrowStruct(kept)
     if isinstance(value, list) and hasattr(kind, "value_type"):
         return [from_arrow(item, kind.value_type, decodes_json) for item in value]
     return value

@@ -3,22 +3,27 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
+from itertools import islice
 from os.path import commonprefix
 from typing import NamedTuple
 
-from vocabx_hf.corpus.examples.example import Chat, Example, Pair, Transcript
-from vocabx_hf.corpus.examples.images import Picture
+from vocabx_hf.corpus.documents import Document
+from vocabx_hf.corpus.examples import Chat, Example, Pair, Transcript
+from vocabx_hf.corpus.examples.images import LazyImage
 from vocabx_hf.corpus.examples.messages import STANDARD_KEYS, Message, reasoning_of, text_of
-from vocabx_hf.corpus.rendering.document import Document
 from vocabx_hf.corpus.rendering.template import ChatTemplate
 from vocabx_hf.corpus.rendering.turns import RenderedChat
 from vocabx_hf.errors import VocabXError
-from vocabx_hf.hints import FastTokenizer
+from vocabx_hf.hints import FastTokenizer, Processor
+from vocabx_hf.tokenizer.loading import tokenizer_of
 from vocabx_hf.tokenizer.patterns import trie
 
 _LONE_SURROGATE = re.compile("[\ud800-\udfff]")
+
+# Each image is decoded and resized to be counted, and most of one data set's are alike in size.
+_N_IMAGE_EXAMPLES = 16
 
 
 class Question(NamedTuple):
@@ -28,7 +33,7 @@ class Question(NamedTuple):
     is_chat: bool
     """Whether the prompt has been through the chat template, and so gets no more special tokens."""
     reference: str = ""
-    images: Sequence[Picture] = ()
+    images: Sequence[LazyImage] = ()
 
 
 class Renderer(ChatTemplate):
@@ -121,7 +126,7 @@ class Renderer(ChatTemplate):
         if isinstance(example, Transcript):
             endings = (example.exchanges[-1].ending,)
         ending = next(filter(answer.endswith, endings), "")
-        return Question(document.text[:start], is_chat, answer.removesuffix(ending), example.pictures)
+        return Question(document.text[:start], is_chat, answer.removesuffix(ending), example.images)
 
     def _render_chat(self, example: Chat) -> Document:
         messages, keywords = example.messages, example.keywords
@@ -152,7 +157,7 @@ class Renderer(ChatTemplate):
             parts[:1] = _with_tools_apart(parts[0], without_tools, text)
         self._keys.update(*(message for message in messages if len(message) > 2 and message["role"] != "tool"))
         self._drops_reasoning |= reasoning_of(messages[-1]) not in text
-        digests = tuple(picture.digest for picture in example.images)
+        digests = tuple(image.digest for image in example.images)
         return Document(tuple(part for part in parts if part[1]), digests)
 
 
@@ -185,3 +190,17 @@ def _with_tools_apart(first: tuple[str, str], without_tools: str, text: str) -> 
     start = len(commonprefix([without_tools, text]))
     end = start + len(text) - len(without_tools)
     return [(role, opening[:start]), ("tool", opening[start:end]), (role, opening[max(start, end) :])]
+
+
+def image_tokens_per_example(processor: Processor, examples: Iterable[Example]) -> float:
+    """What a processor writes beyond the template's placeholders. No vocabulary shortens it, yet it has a cost."""
+    if not hasattr(processor, "image_processor"):
+        return 0
+    tokenizer, sample = tokenizer_of(processor), list(islice(examples, _N_IMAGE_EXAMPLES))
+    renderer, n_added = Renderer(tokenizer), 0
+    for example in sample:
+        if example.images:
+            text, images = renderer.render(example).text, [image.open() for image in example.images]
+            (ids,) = processor(text=[text], images=[images], add_special_tokens=False)["input_ids"]
+            n_added += len(ids) - len(tokenizer.encode(text, add_special_tokens=False))
+    return n_added / max(len(sample), 1)

@@ -14,7 +14,7 @@ from statistics import fmean, median
 
 import regex
 
-from vocabx_hf.corpus.examples.example import Example, Exchange, PlainText, Transcript
+from vocabx_hf.corpus.examples import Example, Exchange, PlainText, Transcript
 from vocabx_hf.corpus.rendering.render import Renderer
 from vocabx_hf.errors import VocabXError
 from vocabx_hf.report import visible

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 from vocabx_hf.errors import MissingExtraError, VocabXError, first_line, needs_train_extra
 
 if TYPE_CHECKING:
-    from vocabx_hf.corpus.examples.images import Picture
+    from vocabx_hf.corpus.examples.images import LazyImage
 _loaded: list[Backend] = []
 
 
@@ -31,7 +31,7 @@ class Request:
     """The chat's prompt less its first token, where that is one that the tokenizer adds by itself."""
     seed: int | None = None
     """If given, vLLM samples the answer. Otherwise it is greedy."""
-    images: Sequence[Picture] = ()
+    images: Sequence[LazyImage] = ()
 
 
 @dataclass(frozen=True)

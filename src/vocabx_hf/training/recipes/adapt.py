@@ -13,7 +13,7 @@ from typing import Any
 
 from accelerate.utils import release_memory
 
-from vocabx_hf.corpus.examples.example import Example
+from vocabx_hf.corpus.examples import Example
 from vocabx_hf.corpus.rendering.render import Renderer
 from vocabx_hf.corpus.seen import SeenPrompts
 from vocabx_hf.errors import VocabXError
@@ -132,7 +132,7 @@ def _swap_and_train(job: Job, learn: Callable[[], Vocabulary], folder: Path) -> 
 
 
 def _processor(name: str, job: Job) -> Any:
-    return load_processor(name) if any(example.pictures for example in job.examples) else load_tokenizer(name)
+    return load_processor(name) if any(example.images for example in job.examples) else load_tokenizer(name)
 
 
 def _four_bits() -> dict[str, Any]:

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from vocabx_hf.corpus.examples.example import Example, PlainText
+from vocabx_hf.corpus.examples import Example, PlainText
 from vocabx_hf.corpus.rendering.render import Renderer
 from vocabx_hf.corpus.seen import SeenPrompts
 from vocabx_hf.errors import VocabXError
@@ -126,7 +126,7 @@ class Search:
         everything = (*examples, *(given or ()))
         if any(isinstance(example, PlainText) for example in everything):
             raise VocabXError("Plain text has no prompt for the teacher to answer. Give chats, or a `prompt` column.")
-        if any(example.pictures for example in everything):
+        if any(example.images for example in everything):
             raise VocabXError("The data holds images, which a teacher is not shown. Train with `vocabx adapt`.")
         renderer, taught = Renderer(self._tokenizer), SeenPrompts.load(self._teacher)
         examples, validation = self._split(examples, given, taught)

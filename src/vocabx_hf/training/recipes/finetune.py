@@ -12,7 +12,7 @@ import torch
 from transformers import PrinterCallback, ProgressCallback, TrainerCallback
 from trl import SFTConfig, SFTTrainer
 
-from vocabx_hf.corpus.examples.example import Example
+from vocabx_hf.corpus.examples import Example
 from vocabx_hf.corpus.rendering.render import Renderer
 from vocabx_hf.errors import VocabXError
 from vocabx_hf.hints import Model, Processor

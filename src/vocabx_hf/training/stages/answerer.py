@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from accelerate.utils import release_memory
 from transformers import set_seed
 
-from vocabx_hf.corpus.examples.example import Example
+from vocabx_hf.corpus.examples import Example
 from vocabx_hf.corpus.rendering.render import Question, Renderer
 from vocabx_hf.folders import has_weights
 from vocabx_hf.folders.writing import atomic_write
@@ -177,4 +177,4 @@ def _on_transformers(
 
 
 def _asked(turn: Example) -> Any:
-    return turn.unanswered().to_row(), [picture.digest for picture in turn.pictures]
+    return turn.unanswered().to_row(), [image.digest for image in turn.images]

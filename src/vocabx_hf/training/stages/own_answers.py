@@ -19,15 +19,15 @@ from dataclasses import dataclass, replace
 from itertools import zip_longest
 from typing import NamedTuple
 
-from vocabx_hf.corpus.examples.example import Chat, Example
+from vocabx_hf.corpus.documents import Document
+from vocabx_hf.corpus.examples import Chat, Example
 from vocabx_hf.corpus.examples.messages import calls_of
-from vocabx_hf.corpus.rendering.document import Document
 from vocabx_hf.errors import VocabXError
 from vocabx_hf.measure.scoring import json_values
 from vocabx_hf.measure.writing import invented_values, n_repeated_phrases, repeats_a_phrase
 from vocabx_hf.protection.answer_formats import BARE
-from vocabx_hf.protection.detect.free_text import free_spans, is_prose
-from vocabx_hf.protection.detect.keys import Protections
+from vocabx_hf.protection.free_text import free_spans, is_prose
+from vocabx_hf.protection.keys import Protections
 from vocabx_hf.training.distributed.processes import say
 from vocabx_hf.training.stages.answerer import Answerer, Prompt, Written
 

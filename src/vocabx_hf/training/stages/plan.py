@@ -8,18 +8,18 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from vocabx_hf.corpus.examples.example import Chat, Example, PlainText
+from vocabx_hf.corpus.documents import DocumentStore
+from vocabx_hf.corpus.examples import Chat, Example, PlainText
 from vocabx_hf.corpus.examples.shapes import parse_example
 from vocabx_hf.corpus.reading.sources import Source, rows_of
 from vocabx_hf.corpus.rendering.render import Renderer
 from vocabx_hf.corpus.rendering.roles import with_roles
-from vocabx_hf.corpus.store import DocumentStore
 from vocabx_hf.errors import VocabXError
 from vocabx_hf.measure.evaluation import Judging
 from vocabx_hf.options import VocabXConfig
-from vocabx_hf.protection.detect.free_text import prose_spans
-from vocabx_hf.protection.detect.keys import Protections, find_protections
-from vocabx_hf.protection.detect.scanning import AnswerScanner
+from vocabx_hf.protection.answer_formats import AnswerScanner
+from vocabx_hf.protection.free_text import prose_spans
+from vocabx_hf.protection.keys import Protections, find_protections
 from vocabx_hf.registry import CONTROL
 from vocabx_hf.tokenizer.vocabulary import Vocabulary
 from vocabx_hf.training.distributed.processes import say

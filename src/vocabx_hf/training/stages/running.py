@@ -15,7 +15,7 @@ from typing import Any
 from transformers import DefaultFlowCallback, PrinterCallback, ProgressCallback
 from transformers.trainer_utils import IntervalStrategy, SaveStrategy, TrainOutput
 
-from vocabx_hf.corpus.examples.example import Example
+from vocabx_hf.corpus.examples import Example
 from vocabx_hf.corpus.rendering.render import Renderer
 from vocabx_hf.corpus.seen import PromptKey, SeenPrompts
 from vocabx_hf.errors import VocabXError
@@ -153,7 +153,7 @@ class Stages:
     def _obstacle(self) -> str:
         """Why this trainer could not change its model's shape between two stages, or train on other data."""
         trainer, before = self._trainer, self._swap.before
-        has_images = any(example.pictures for example in self._plan.examples)
+        has_images = any(example.images for example in self._plan.examples)
         reads_columns = before and before.inputs.data_collator and not trainer.args.remove_unused_columns
         obstacles = {
             "it is sharded": is_sharded(trainer) or getattr(trainer.args, "parallelism_config", None),

@@ -9,7 +9,7 @@ import numpy as np
 
 from vocabx_hf.tokenizer.base import BaseBpe
 from vocabx_hf.tokenizer.byte_level import byte_tokens
-from vocabx_hf.vocabulary.kernels.jit import Array, compiled
+from vocabx_hf.vocabulary.kernels import Array, compiled
 
 # Merging scans for the best pair, so a longer pre-token is merged a window at a time. Only estimates depend on it.
 _WINDOW = 512

@@ -9,10 +9,9 @@ import regex
 
 from vocabx_hf.tokenizer.base import BaseBpe
 from vocabx_hf.tokenizer.byte_level import byte_tokens
-from vocabx_hf.vocabulary.bpe.copying import Copying
 from vocabx_hf.vocabulary.bpe.encode import Strings, TokenSequences
-from vocabx_hf.vocabulary.bpe.prior import UnseenPrior
-from vocabx_hf.vocabulary.kernels.jit import Array, compiled
+from vocabx_hf.vocabulary.bpe.prior import Copying, UnseenPrior
+from vocabx_hf.vocabulary.kernels import Array, compiled
 from vocabx_hf.vocabulary.lattice.usage import Usage, distinct_documents
 
 

@@ -17,8 +17,7 @@ import numpy as np
 import regex
 
 from vocabx_hf.tokenizer.patterns import UNSPACED
-from vocabx_hf.vocabulary.kernels.hashing import SEED, Interner, keys_of_runs, mixed
-from vocabx_hf.vocabulary.kernels.jit import Array, compiled
+from vocabx_hf.vocabulary.kernels import SEED, Array, Interner, compiled, keys_of_runs, mixed
 
 _OTHER, _LETTER, _LOWER, _UPPER, _UNSPACED, _MARK, _DIGIT, _SPACE = range(8)
 _CLASSES = {

@@ -15,14 +15,13 @@ from typing import NamedTuple
 import numpy as np
 import regex
 
-from vocabx_hf.corpus.rendering.document import Document
-from vocabx_hf.corpus.store import DocumentStore
+from vocabx_hf.corpus.documents import Document, DocumentStore
 from vocabx_hf.options import VocabXConfig
 from vocabx_hf.progress import track
 from vocabx_hf.protection.boundaries import ForcedBoundaries
 from vocabx_hf.protection.pii import private_spans
 from vocabx_hf.tokenizer.base import BaseBpe
-from vocabx_hf.vocabulary.kernels.jit import Array
+from vocabx_hf.vocabulary.kernels import Array
 from vocabx_hf.vocabulary.lattice.atoms import Atomiser, Steps
 from vocabx_hf.vocabulary.lattice.marks import MARK_TYPE, SpanTagger
 

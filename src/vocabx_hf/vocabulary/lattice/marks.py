@@ -8,12 +8,11 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import regex
 
-from vocabx_hf.corpus.rendering.document import Document
+from vocabx_hf.corpus.documents import Document
 from vocabx_hf.prices import GENERATED_ROLES
-from vocabx_hf.protection.detect.free_text import free_spans, is_prose, variable_prompt_spans
-from vocabx_hf.protection.detect.keys import Protections
-from vocabx_hf.protection.detect.records import Span, record_spans
-from vocabx_hf.vocabulary.kernels.jit import Array
+from vocabx_hf.protection.free_text import Span, free_spans, is_prose, record_spans, variable_prompt_spans
+from vocabx_hf.protection.keys import Protections
+from vocabx_hf.vocabulary.kernels import Array
 
 COPIED = 1  # in a value that an answer copies
 PRIVATE = 2  # in what may be a name, or in a template's date

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from vocabx_hf.vocabulary.bpe.encode import TokenSequences
-from vocabx_hf.vocabulary.kernels.jit import Array, compiled
+from vocabx_hf.vocabulary.kernels import Array, compiled
 from vocabx_hf.vocabulary.lattice.atoms import Steps
 from vocabx_hf.vocabulary.lattice.build import Lattice, gather
 from vocabx_hf.vocabulary.lattice.marks import ANSWER_EDGE, HOLDS_ANSWER_EDGE

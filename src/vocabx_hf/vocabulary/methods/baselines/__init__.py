@@ -1,1 +1,1 @@
-"""Six published methods, one module each. docs/methods.md says where each departs from its paper."""
+"""Six published methods, one function each. docs/methods.md says where each departs from its paper."""

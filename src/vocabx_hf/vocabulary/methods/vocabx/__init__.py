@@ -6,8 +6,8 @@
 from dataclasses import replace
 
 from vocabx_hf.vocabulary.lattice.atoms import Atomiser
-from vocabx_hf.vocabulary.methods.interface import MethodInput, Selection
-from vocabx_hf.vocabulary.methods.vocabx.index import CandidateIndex
+from vocabx_hf.vocabulary.methods import MethodInput, Selection
+from vocabx_hf.vocabulary.methods.vocabx.macros import CandidateIndex
 from vocabx_hf.vocabulary.methods.vocabx.selection import Selector
 from vocabx_hf.vocabulary.methods.vocabx.unspaced import Unspaced, cuts_between_tokens, is_unspaced
 

@@ -20,8 +20,7 @@ import numpy as np
 import regex
 
 from vocabx_hf.tokenizer.patterns import MAX_MACRO_BYTES
-from vocabx_hf.vocabulary.kernels.hashing import hash_strings
-from vocabx_hf.vocabulary.kernels.jit import N_THREADS, Array, compiled, in_threads
+from vocabx_hf.vocabulary.kernels import N_THREADS, Array, compiled, hash_strings, in_threads
 from vocabx_hf.vocabulary.lattice.build import Lattice
 
 _WORD, _LINE, _SENTENCE, _EXPRESSION, _STRUCTURE = range(5)  # In the order of `interface.MINERS`.

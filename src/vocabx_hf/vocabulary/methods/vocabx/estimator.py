@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from vocabx_hf.vocabulary.kernels.jit import Array, compiled
+from vocabx_hf.vocabulary.kernels import Array, compiled
 from vocabx_hf.vocabulary.lattice.build import Lattice
 from vocabx_hf.vocabulary.methods.vocabx.candidates import Candidates
 from vocabx_hf.vocabulary.methods.vocabx.gains import Gains, Parse

@@ -15,8 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vocabx_hf.vocabulary.kernels.hashing import SEED, mixed
-from vocabx_hf.vocabulary.kernels.jit import N_THREADS, Array, compiled, in_threads
+from vocabx_hf.vocabulary.kernels import N_THREADS, SEED, Array, compiled, in_threads, mixed
 from vocabx_hf.vocabulary.lattice.build import Lattice
 from vocabx_hf.vocabulary.methods.vocabx.candidates import Candidates
 from vocabx_hf.vocabulary.methods.vocabx.spill import BlockArrays, SpilledBlocks

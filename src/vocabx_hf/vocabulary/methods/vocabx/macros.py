@@ -2,13 +2,24 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
-from vocabx_hf.vocabulary.kernels.jit import Array
+from vocabx_hf.corpus.documents import DocumentStore
+from vocabx_hf.tokenizer.base import BaseBpe
+from vocabx_hf.vocabulary.kernels import Array
+from vocabx_hf.vocabulary.lattice.build import LatticeBuilder
 from vocabx_hf.vocabulary.lattice.usage import Usage, damp_burstiness, pretoken_usage
-from vocabx_hf.vocabulary.methods.interface import Budget
-from vocabx_hf.vocabulary.methods.vocabx.gains import accept
-from vocabx_hf.vocabulary.methods.vocabx.index import CandidateIndex
+from vocabx_hf.vocabulary.methods import Budget, SearchSettings
+from vocabx_hf.vocabulary.methods.vocabx.candidates import mine
+from vocabx_hf.vocabulary.methods.vocabx.estimator import Estimator
+from vocabx_hf.vocabulary.methods.vocabx.gains import GainCounter, accept
+from vocabx_hf.vocabulary.methods.vocabx.spill import SpilledBlocks
+
+# The tree of repeats stays near one size if a repeat needs one more document for each so many bytes.
+_BYTES_PER_DOCUMENT = 24 << 20
+_MAX_SAMPLE_BLOCKS = 12
 
 # A saving seen in `n` documents counts for `(n - d) / n` of itself. `d` grows with each doubling of a macro's
 # length, since a long repeat is more often a copy than a habit.
@@ -17,6 +28,30 @@ _DISCOUNT, _DISCOUNT_PER_DOUBLING, _MAX_DISCOUNT = 0.9, 0.35, 1.85
 _DROPOUT_DOCUMENTS = 1.5
 # Dropout is random, so the last rounds keep this share of the gain that they found.
 _MEMORY = 0.6
+
+
+class CandidateIndex:
+    """The candidates of a corpus, and the means to count their gains: exactly, from a sample, or from disk."""
+
+    def __init__(
+        self,
+        documents: DocumentStore,
+        builder: LatticeBuilder,
+        base: BaseBpe,
+        min_documents: int,
+        settings: SearchSettings,
+    ) -> None:
+        self.settings = settings
+        mined, rest = documents.split(settings.mined_bytes)
+        self.lattice = builder.lattice(mined)
+        n_long = min(1 + mined.n_bytes // _BYTES_PER_DOCUMENT, len(mined))
+        self.candidates = mine(self.lattice, max(min_documents, n_long))
+        spilled = SpilledBlocks(rest, builder, self.lattice, self.candidates, base) if len(rest) else None
+        self.counter = GainCounter(self.lattice, self.candidates, spilled)
+        self.estimator = None
+        if spilled or documents.n_bytes >= settings.sampled_from_bytes:
+            n_blocks = min(math.ceil(settings.sample_share * self.counter.n_blocks), _MAX_SAMPLE_BLOCKS)
+            self.estimator = Estimator(self.lattice, self.candidates, spilled, min(n_blocks, len(self.lattice.blocks)))
 
 
 class Macros:

@@ -15,7 +15,7 @@ import numpy as np
 import regex
 
 from vocabx_hf.options import VocabXConfig, check_choice
-from vocabx_hf.vocabulary.kernels.jit import Array
+from vocabx_hf.vocabulary.kernels import Array
 from vocabx_hf.vocabulary.lattice.marks import (
     ANSWER,
     ANSWER_EDGE,

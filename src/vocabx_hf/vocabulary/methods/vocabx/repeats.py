@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 import regex
 
-from vocabx_hf.vocabulary.kernels.jit import Array, compiled
+from vocabx_hf.vocabulary.kernels import Array, compiled
 from vocabx_hf.vocabulary.lattice.build import Lattice
 from vocabx_hf.vocabulary.lattice.marks import HOLDS_ANSWER_EDGE
 from vocabx_hf.vocabulary.methods.vocabx.candidates import Candidates

@@ -14,17 +14,13 @@ import numpy as np
 
 from vocabx_hf.progress import bar
 from vocabx_hf.tokenizer.loading import untruncated
-from vocabx_hf.vocabulary.bpe.copying import Copying
 from vocabx_hf.vocabulary.bpe.encode import Strings
-from vocabx_hf.vocabulary.bpe.prior import UnseenPrior
-from vocabx_hf.vocabulary.bpe.token_bytes import describe_tokens
-from vocabx_hf.vocabulary.bpe.train import MergeLimits, Merges, learn_merges
-from vocabx_hf.vocabulary.kernels.hashing import hash_strings
-from vocabx_hf.vocabulary.kernels.jit import Array
+from vocabx_hf.vocabulary.bpe.prior import Copying, UnseenPrior
+from vocabx_hf.vocabulary.bpe.train import MergeLimits, Merges, describe_tokens, learn_merges
+from vocabx_hf.vocabulary.kernels import Array, hash_strings
 from vocabx_hf.vocabulary.lattice.usage import Usage, base_path, n_documents_of_tokens, pretoken_usage
-from vocabx_hf.vocabulary.methods.interface import MINERS, SIZE_MULTIPLE, MethodInput, NewToken, Selection, aligned
-from vocabx_hf.vocabulary.methods.vocabx.index import CandidateIndex
-from vocabx_hf.vocabulary.methods.vocabx.macros import Macros
+from vocabx_hf.vocabulary.methods import MINERS, SIZE_MULTIPLE, MethodInput, NewToken, Selection, aligned
+from vocabx_hf.vocabulary.methods.vocabx.macros import CandidateIndex, Macros
 from vocabx_hf.vocabulary.methods.vocabx.policy import apply_policy
 from vocabx_hf.vocabulary.methods.vocabx.repeats import Repeats
 from vocabx_hf.vocabulary.methods.vocabx.tails import opening_tails

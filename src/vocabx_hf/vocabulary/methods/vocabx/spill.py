@@ -12,11 +12,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vocabx_hf.corpus.store import DocumentStore
+from vocabx_hf.corpus.documents import DocumentStore
 from vocabx_hf.tokenizer.base import BaseBpe
 from vocabx_hf.vocabulary.bpe.encode import Strings
-from vocabx_hf.vocabulary.kernels.hashing import SEED, Interner, mixed, number_of
-from vocabx_hf.vocabulary.kernels.jit import Array, compiled
+from vocabx_hf.vocabulary.kernels import SEED, Array, Interner, compiled, mixed, number_of
 from vocabx_hf.vocabulary.lattice.build import Block, Lattice, LatticeBuilder
 from vocabx_hf.vocabulary.methods.vocabx.candidates import Candidates
 

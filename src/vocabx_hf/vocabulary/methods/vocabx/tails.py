@@ -10,7 +10,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 
-from vocabx_hf.corpus.store import DocumentStore
+from vocabx_hf.corpus.documents import DocumentStore
 from vocabx_hf.tokenizer.base import BaseBpe
 from vocabx_hf.tokenizer.byte_level import base_ids_of
 from vocabx_hf.tokenizer.patterns import trie

@@ -14,13 +14,13 @@ from itertools import pairwise
 import numpy as np
 import regex
 
-from vocabx_hf.corpus.store import DocumentStore
+from vocabx_hf.corpus.documents import DocumentStore
 from vocabx_hf.tokenizer.base import BaseBpe
 from vocabx_hf.tokenizer.byte_level import bytes_of_token
 from vocabx_hf.tokenizer.loading import untruncated
 from vocabx_hf.tokenizer.patterns import BY_CHARACTER, UNSPACED
-from vocabx_hf.vocabulary.kernels.jit import Array
-from vocabx_hf.vocabulary.methods.interface import Selection
+from vocabx_hf.vocabulary.kernels import Array
+from vocabx_hf.vocabulary.methods import Selection
 
 _SAMPLE_BYTES = 2 << 20
 _LEAST_SHARE = 0.01

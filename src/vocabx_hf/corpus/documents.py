@@ -1,11 +1,11 @@
-"""Documents kept in a temporary file once they outgrow memory, so that a one-shot iterator can be read again."""
+"""Rendered examples, and the store that holds a corpus of them."""
 
 from __future__ import annotations
 
 import marshal
 import weakref
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from tempfile import SpooledTemporaryFile
 from typing import Any
@@ -13,9 +13,38 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from vocabx_hf.corpus.rendering.document import Document
-
 _IN_MEMORY_BYTES = 64 << 20
+
+
+@dataclass(frozen=True, slots=True)
+class Document:
+    """An example as the model sees it: one text, divided into priced roles."""
+
+    parts: tuple[tuple[str, str], ...]
+    """(role, text) in order. An assistant part is one whole answer, with its end-of-turn token."""
+    image_digests: tuple[str, ...] = ()
+    """They tell apart examples that have one text and other images."""
+
+    @property
+    def text(self) -> str:
+        return "".join([text for _, text in self.parts])
+
+    def spans(self) -> Iterator[tuple[str, int, int]]:
+        """(role, start, end) of each part, in characters."""
+        start = 0
+        for role, text in self.parts:
+            yield role, start, start + len(text)
+            start += len(text)
+
+    def answers(self) -> list[tuple[int, int]]:
+        return [(start, end) for role, start, end in self.spans() if role == "assistant"]
+
+    @property
+    def is_plain(self) -> bool:
+        return self.parts[0][0] == "text"
+
+    def map(self, change: Callable[[str], str]) -> Document:
+        return Document(tuple((role, change(text)) for role, text in self.parts), self.image_digests)
 
 
 class _File:
@@ -26,7 +55,10 @@ class _File:
 
 @dataclass(frozen=True)
 class DocumentStore:
-    """Indexing with a slice, a mask or an array of numbers gives a store that shares the file."""
+    """Documents kept in a temporary file once they outgrow memory, so that a one-shot iterator can be read again.
+
+    Indexing with a slice, a mask or an array of numbers gives a store that shares the file.
+    """
 
     _store: _File
     _spans: NDArray[np.int64]

@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 import regex
 
-from vocabx_hf.protection.answer_formats.choice import END_KEY, START_KEY, Choice
+from vocabx_hf.protection.answer_formats import END_KEY, START_KEY, Choice
 from vocabx_hf.tokenizer.patterns import UNSPACED
 
 MASK = "\0"

@@ -11,8 +11,8 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 
-from vocabx_hf.corpus.rendering.document import Document
-from vocabx_hf.protection.detect.records import JSON_KEY, Span, keys_of_records
+from vocabx_hf.corpus.documents import Document
+from vocabx_hf.protection.free_text import JSON_KEY, Span, keys_of_records
 from vocabx_hf.tokenizer.patterns import UNSPACED
 
 # Scripts without spaces are read in overlapping pairs of characters, since one alone says too little.

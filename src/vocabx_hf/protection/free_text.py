@@ -1,16 +1,16 @@
-"""Find free text: in answers, what is neither structure nor a value of a known kind; in prompts, what varies."""
+"""Find the text that varies: in answers, what is no structure or known value; in prompts, what is no boilerplate."""
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
 import regex
 
-from vocabx_hf.corpus.rendering.document import Document
+from vocabx_hf.corpus.documents import Document
 from vocabx_hf.prices import ROLES
-from vocabx_hf.protection.detect.records import BOILERPLATE_SHARE, LINE, Span
-from vocabx_hf.protection.detect.scanning import AnswerScanner
+from vocabx_hf.protection.answer_formats import AnswerScanner
 from vocabx_hf.tokenizer.patterns import UNSPACED
 
 # JSON's keys and constants, tags, the opening of a code fence, and a label with nothing after it.
@@ -23,6 +23,13 @@ _CODE = regex.compile(r"[=<>*_{}\[\]();|]|\w\.\w")
 _LETTER_OR_DIGIT = regex.compile(r"[\p{L}\p{N}]")
 # A line that occurs word for word in this share of the examples, and in this many, is part of the format.
 _FIXED_SHARE, _MIN_FIXED_EXAMPLES = 0.5, 4
+
+Span = tuple[int, int]
+
+LINE = re.compile(r"[^\n]+\n*")
+JSON_KEY = re.compile(r'"(\w+)" ?:')
+# What this share of the prompts have word for word tells a model nothing, so it need not read it.
+BOILERPLATE_SHARE = 0.9
 
 
 def free_spans(documents: Sequence[Document], kinds: Mapping[str, str], scanner: AnswerScanner) -> list[list[Span]]:
@@ -94,3 +101,30 @@ def variable_prompt_spans(documents: Sequence[Document]) -> list[list[Span]]:
     most = max(BOILERPLATE_SHARE * len(documents), _MIN_FIXED_EXAMPLES)
     least = dict.fromkeys(ROLES, most) | {"system": _MIN_FIXED_EXAMPLES}
     return [[span for line, role, span in lines if n_examples[line] < least[role]] for lines in found]
+
+
+def record_spans(documents: Sequence[Document]) -> list[list[Span]]:
+    """Each document's records that are no boilerplate."""
+    found = [list(_records(document)) for document in documents]
+    n_examples = Counter(text for records in found for text in {text for text, _ in records})
+    most = BOILERPLATE_SHARE * len(documents)
+    return [[span for text, span in records if n_examples[text] < most] for records in found]
+
+
+def keys_of_records(documents: Sequence[Document]) -> set[str]:
+    return {
+        key
+        for document, spans in zip(documents, record_spans(documents), strict=True)
+        for text in [document.text]
+        for span in spans
+        for key in JSON_KEY.findall(text, *span)
+    }
+
+
+def _records(document: Document) -> Iterator[tuple[str, Span]]:
+    text = document.text
+    for role, start, end in document.spans():
+        if role == "tool":  # Whole, since indented definitions share most of their lines.
+            yield text[start:end], (start, end)
+        elif role in ("system", "user"):
+            yield from ((line[0], line.span()) for line in LINE.finditer(text, start, end) if JSON_KEY.search(line[0]))

@@ -9,10 +9,9 @@ from dataclasses import dataclass, field
 
 import regex
 
-from vocabx_hf.corpus.rendering.document import Document
-from vocabx_hf.protection.answer_formats.interface import AnswerFormat, Value
-from vocabx_hf.protection.detect.copies import may_be_name
-from vocabx_hf.protection.detect.scanning import AnswerScanner
+from vocabx_hf.corpus.documents import Document
+from vocabx_hf.protection.answer_formats import AnswerFormat, AnswerScanner, Value
+from vocabx_hf.protection.copies import may_be_name
 from vocabx_hf.protection.pii import private_spans
 from vocabx_hf.report.sections import Kind
 

@@ -1,13 +1,57 @@
-"""Hashes that let compiled loops tell whether they have seen a string, or a run of numbers, before."""
+"""What the compiled loops share: compiling and caching them, their threads, and hashes of strings and runs."""
 
-from collections.abc import Sequence
+from __future__ import annotations
 
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import numba
 import numpy as np
+from numba.core import event
+from numpy.typing import NDArray
 
-from vocabx_hf.vocabulary.kernels.jit import Array, compiled
+from vocabx_hf.progress import warn
+
+# Work is dealt out to a fixed number of threads, so that results are the same on any machine.
+N_THREADS = 2
+
+Array = NDArray[Any]
+Result = TypeVar("Result")
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 SEED = np.uint64(0x243F6A8885A308D3)
+
+
+def in_threads(work: Callable[[int], Result]) -> list[Result]:
+    """Call `work` with each thread's number."""
+    with ThreadPoolExecutor(N_THREADS) as pool:
+        return list(pool.map(work, range(N_THREADS)))
+
+
+def compiled(function: Function) -> Function:
+    try:
+        return numba.njit(cache=True, nogil=True)(function)
+    except RuntimeError:  # Neither the install nor the home folder can be written: compile on each run.
+        return numba.njit(nogil=True)(function)
+
+
+class _CompileNotice(event.Listener):
+    """Numba fires this event when it compiles, and not when it finds the code in its cache."""
+
+    given = False
+
+    def on_start(self, started: Any) -> None:
+        if not self.given and started.data["dispatcher"].py_func.__module__.startswith("vocabx_hf."):
+            self.given = True
+            warn("compiling the inner loops. This happens once, and takes about a minute.")
+
+    def on_end(self, ended: Any) -> None:
+        pass
+
+
+event.register("numba:compile", _CompileNotice())
 
 
 def hash_strings(strings: Sequence[bytes]) -> tuple[Array, Array]:

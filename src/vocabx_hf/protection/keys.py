@@ -8,18 +8,22 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from typing import cast
 
-from vocabx_hf.corpus.rendering.document import Document
-from vocabx_hf.corpus.store import DocumentStore
+from vocabx_hf.corpus.documents import Document, DocumentStore
 from vocabx_hf.errors import VocabXError
 from vocabx_hf.options import VocabXConfig
-from vocabx_hf.protection.answer_formats import BARE
-from vocabx_hf.protection.answer_formats.bare import BARE_KEY
-from vocabx_hf.protection.answer_formats.choice import END_KEY, START_KEY, Choice
-from vocabx_hf.protection.answer_formats.interface import AnswerFormat
-from vocabx_hf.protection.detect.choices import MASK, choice_at, find_choices, is_composite
-from vocabx_hf.protection.detect.copies import CopyFinder
-from vocabx_hf.protection.detect.evidence import MAX_DECISIONS, MIN_USES, Evidence, are_dates, classify_key, gather
-from vocabx_hf.protection.detect.scanning import AnswerScanner, with_paths
+from vocabx_hf.protection.answer_formats import (
+    BARE,
+    BARE_KEY,
+    END_KEY,
+    START_KEY,
+    AnswerFormat,
+    AnswerScanner,
+    Choice,
+    with_paths,
+)
+from vocabx_hf.protection.choices import MASK, choice_at, find_choices, is_composite
+from vocabx_hf.protection.copies import CopyFinder
+from vocabx_hf.protection.evidence import MAX_DECISIONS, MIN_USES, Evidence, are_dates, classify_key, gather
 from vocabx_hf.protection.names import NameFilter
 from vocabx_hf.protection.pii import private_spans
 from vocabx_hf.report.sections import Kind

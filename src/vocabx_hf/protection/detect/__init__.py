@@ -1,1 +1,0 @@
-"""What the data shows of decisions, copies, names and secrets."""

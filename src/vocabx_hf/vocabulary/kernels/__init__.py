@@ -1,1 +1,0 @@
-"""Support for the loops that numba compiles."""
