@@ -58,10 +58,13 @@ test-deepspeed: $(READY)
 		deepspeed==0.20.3 einops hjson msgpack ninja py-cpuinfo
 	PYTHONPATH=$(CURDIR)/.venv/deepspeed $(BIN)/pytest -m deepspeed
 
-test-gpu: $(READY)
-	@$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch sees no GPU. `pytest -m gpu` runs the same tests on a CPU.")'
-	$(BIN)/pytest -m 'not deepspeed' tests/training/test_devices.py tests/training/test_real_size.py tests/training/test_sharded.py
-	$(BIN)/python -m benchmarks run head --again --results out/results
+# It installs nothing, so it needs no network. It takes .venv's packages if there is one, and otherwise PYTHON's.
+GPU_PYTHON ?= $(if $(wildcard $(READY)),$(BIN)/python,$(PYTHON))
+test-gpu: export PYTHONPATH := $(CURDIR)/src:$(PYTHONPATH)
+test-gpu:
+	@$(GPU_PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch sees no GPU. `pytest -m gpu` runs the same tests on a CPU.")'
+	$(GPU_PYTHON) -m benchmarks run head --again --results out/results
+	$(GPU_PYTHON) -m pytest -m 'not deepspeed' tests/training/test_real_size.py tests/training/test_devices.py tests/training/test_sharded.py
 
 test-wheel: $(READY)
 	rm -rf out/wheel

@@ -43,6 +43,30 @@ def seconds_to_answer(workload, batch_size, model, n_tokens):
     return time.perf_counter() - start
 
 
+def forecast(workload, batch_size):
+    """What `vocabx analyze` expects of each variant, on the GPU at hand. None on a CPU, or on a card that it lacks."""
+    import torch
+
+    from vocabx_hf.prices import ModelShape
+    from vocabx_hf.report.forecast import GPUS, Roofline
+
+    card = torch.cuda.get_device_name().split() if torch.cuda.is_available() else []
+    words = {part for word in card for part in word.split("-")}
+    gpu = next((gpu for gpu in GPUS.values() if words.issuperset(gpu.name.split())), None)
+    if gpu is None:
+        return None
+    shape = ModelShape.from_config({"vocab_size": FULL_SIZE, **QWEN3, **workload.shape})
+
+    def seconds(vocab_size, n_tokens):
+        return Roofline(shape, gpu, vocab_size).seconds(workload.n_prompt_tokens, n_tokens, batch_size)
+
+    return {
+        "full": seconds(FULL_SIZE, workload.n_answer_tokens),
+        "pruned": seconds(PRUNED_SIZE, workload.n_answer_tokens),
+        "shorter": seconds(PRUNED_SIZE, workload.n_answer_tokens // 2),
+    }
+
+
 def measure(folders):
     import torch
     from transformers import AutoModelForCausalLM, Qwen3Config
@@ -69,7 +93,8 @@ def measure(folders):
             }
             for _ in range(N_REPEATS)
         ]
-    return {"title": workload.title, "repeats": repeats}
+    forecasts = {str(batch_size): forecast(workload, batch_size) for batch_size in workload.batch_sizes}
+    return {"title": workload.title, "repeats": repeats, "forecasts": forecasts}
 
 
 def _time_saved(repeats, variant):
@@ -85,6 +110,9 @@ def head_table(results):
             full = median(seconds["full"] for seconds in repeats)
             savings = [_time_saved(repeats, variant) for variant in ("pruned", "shorter")]
             table.add([result], result.values["title"], batch_size, f"{full:.2f}", *savings)
+            if seconds := result.values["forecasts"][batch_size]:
+                savings = [f"{1 - seconds[variant] / seconds['full']:.1%}" for variant in ("pruned", "shorter")]
+                table.add([result], "The forecast, for a server", batch_size, f"{seconds['full']:.2f}", *savings)
     return table
 
 

@@ -4,6 +4,7 @@ import itertools
 import json
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -255,6 +256,19 @@ def test_a_model_that_cannot_be_scored_is_still_saved(tmp_path, caplog, monkeypa
     monkeypatch.setattr(model, "generate", lambda **_: torch.empty(1 << 60))
     with_callback(model, tokenizer, ROWS, config(tmp_path), eval_dataset=OTHER).train()
     assert "could not be scored" in caplog.text
+    assert_valid(tmp_path)
+
+
+def test_a_model_that_is_split_by_context_is_saved_and_not_scored(tmp_path, caplog):
+    class SplitByContext(TrainerCallback):
+        def on_train_end(self, args, *_, **__):
+            args.parallelism_config = SimpleNamespace(cp_size=2)
+
+    trainer = with_callback(*pair(), ROWS, config(tmp_path), eval_dataset=OTHER)
+    trainer.add_callback(SplitByContext())
+    trainer.train()
+    assert "split by context cannot be scored" in caplog.text
+    assert trainer.processing_class.vocabx_report.quality is None
     assert_valid(tmp_path)
 
 

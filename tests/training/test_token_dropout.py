@@ -190,7 +190,9 @@ def test_a_batch_keeps_its_examples_and_follows_the_seed(padding_free, tmp_path)
     for new in batches:
         assert (new.keys(), texts(new), new["input_ids"].shape[1] % 8) == (batch.keys(), texts(batch), 0)
         if "cu_seq_lens_q" in new:
-            assert new["cu_seq_lens_q"][:-1].tolist() == (new["position_ids"][0] == 0).nonzero()[:, 0].tolist()
+            edges = new["cu_seq_lens_q"]
+            assert edges.unique()[:-1].tolist() == (new["position_ids"][0] == 0).nonzero()[:, 0].tolist()
+            assert (len(edges) % 16 == 0) == (len(batch["cu_seq_lens_q"]) % 16 == 0)
     ids = [new["input_ids"].tolist() for new in batches]
     assert ids == [resplit(0, step)["input_ids"].tolist() for step in range(20)]
     assert ids != [resplit(1, step)["input_ids"].tolist() for step in range(20)]

@@ -200,7 +200,9 @@ def _prepare(trainer: AnyTrainer, run: Run, checkpoint: Path | None) -> None:
     is_supervised = isinstance(trainer, trl.SFTTrainer) or upstream.stock_class(trainer) is Trainer
     if is_supervised and is_adapted(swap.tokenizer) and _can_resplit(swap.tokenizer):
         context = getattr(unwrapped(trainer.model).config.get_text_config(), "max_position_embeddings", None)
-        run.resplitter = BatchResplitter(swap.tokenizer, trainer.args, context, swap.disabled_steps)
+        run.resplitter = BatchResplitter(
+            swap.tokenizer, trainer.args, context, swap.disabled_steps, trainer.data_collator
+        )
     run.embedding_lr.prepare(checkpoint)
     if checkpoint:  # Only now: the rates are measured on the first weights.
         load_renamed_weights(checkpoint, trainer)
@@ -258,6 +260,11 @@ def _judge(run: Run, stages: Stages) -> None:
 def _score(trainer: AnyTrainer, run: Run, examples: Sequence[Example]) -> None:
     """Put the trained model's quality in the report."""
     report = run.swap.report
+    parallelism = getattr(trainer.args, "parallelism_config", None)
+    if getattr(parallelism, "cp_size", 1) * getattr(parallelism, "sp_size", 1) > 1:
+        # Accelerate has taken the attention masks away for good, so padded prompts would get wrong answers.
+        say("a model that is split by context cannot be scored here. `vocabx bench` can score the saved one.")
+        return
     with optional("the model is saved, but could not be scored, which `vocabx bench` can do"):
         examples = examples_within(examples, trainer.processing_class, trainer.args.max_length)
         if report and examples:

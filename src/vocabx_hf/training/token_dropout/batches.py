@@ -22,13 +22,20 @@ STRIPPED_BATCHES = 0.15
 _LOOPED_BATCHES = 0.15
 # Packed rows are full already. This much more leaves room for a few examples, and little risk to the memory.
 _MAX_PACKED_GROWTH = 1.125
+# Newer releases of TRL add empty sequences up to this multiple, so that a compiled model meets few shapes.
+_EDGES_MULTIPLE = 16
 _OF_IMAGES = ("pixel", "image", "aspect_ratio", "spatial_shapes", "num_tiles")
 _OF_PACKING = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "packed_seq_lengths")
 
 
 class BatchResplitter:
     def __init__(
-        self, tokenizer: FastTokenizer, args: Any, context: int | None, disabled_steps: Collection[str] = ()
+        self,
+        tokenizer: FastTokenizer,
+        args: Any,
+        context: int | None,
+        disabled_steps: Collection[str] = (),
+        collator: Any = None,
     ) -> None:
         """`context` is the most tokens that the model reads."""
         self._pieces, self._args, self._disabled = Pieces(tokenizer), args, disabled_steps
@@ -38,6 +45,7 @@ class BatchResplitter:
         self._max_length = (
             getattr(args, "max_length", None) or getattr(args, "max_seq_length", None) or context or 1 << 30
         )
+        self._multiple = getattr(collator, "pad_to_multiple_of", None) or getattr(args, "pad_to_multiple_of", None) or 1
         self._n_stripped = self._n_too_long = 0
         self._n_batches = self._n_understood = 0
 
@@ -99,11 +107,10 @@ class BatchResplitter:
 
     def _collated(self, batch: Mapping[str, Any], rows: list[list[Resplit]]) -> dict[str, Any]:
         shape, device = batch["input_ids"].shape, batch["input_ids"].device
-        multiple = getattr(self._args, "pad_to_multiple_of", None) or 1
 
         def padded(lists: list[list[int]], filler: int) -> torch.Tensor:
             tensor = pad_sequence([torch.tensor(each) for each in lists], True, filler).to(device)
-            return torch.nn.functional.pad(tensor, (0, -tensor.shape[1] % multiple), value=filler)
+            return torch.nn.functional.pad(tensor, (0, -tensor.shape[1] % self._multiple), value=filler)
 
         sources = padded([[at for each in row for at in each.sources] for row in rows], -1)
         new = dict(batch)
@@ -119,7 +126,9 @@ class BatchResplitter:
             new["position_ids"] = padded([[at for n in row for at in range(n)] for row in lengths], 0)
             flat = [n for row in lengths for n in row]
             edges = torch.tensor(list(accumulate(flat, initial=0)), dtype=torch.int32, device=device)
-            derived = dict(zip(_OF_PACKING, (edges, edges, max(flat), max(flat), edges.diff()), strict=True))
+            n_empty = -len(edges) % _EDGES_MULTIPLE if _has_padded_edges(batch) else 0
+            all_edges = torch.cat([edges, edges[-1:].repeat(n_empty)])
+            derived = dict(zip(_OF_PACKING, (all_edges, all_edges, max(flat), max(flat), edges.diff()), strict=True))
             derived["seq_idx"] = ((new["position_ids"] == 0).cumsum(dim=1) - 1).int()
             new |= {name: value for name, value in derived.items() if name in batch}
         return new
@@ -134,6 +143,10 @@ def _is_understood(batch: Any) -> bool:
         name in _OF_PACKING or name.startswith(_OF_IMAGES) or getattr(value, "shape", None) == shape
         for name, value in batch.items()
     )
+
+
+def _has_padded_edges(batch: Mapping[str, Any]) -> bool:
+    return "cu_seq_lens_q" in batch and len(batch["cu_seq_lens_q"]) % _EDGES_MULTIPLE == 0
 
 
 def _is_plain(example: Resplit) -> bool:
