@@ -10,8 +10,7 @@ from vocabx_hf.prices import Prices
 if TYPE_CHECKING:
     from vocabx_hf.measure.evaluation import evaluate, rejudge
     from vocabx_hf.model.remap import resize_and_remap_embeddings
-    from vocabx_hf.training.callback import VocabXCallback
-    from vocabx_hf.training.sft_trainer import VocabXSFTTrainer, make_sft_trainer
+    from vocabx_hf.training.callback import VocabXCallback, VocabXSFTTrainer, make_sft_trainer
     from vocabx_hf.vocabulary.trainer import VocabXTokenizerTrainer
 
 __version__ = "0.3.0"
@@ -31,10 +30,10 @@ __all__ = [
 # Imported on first use, so that `import vocabx_hf` loads none of torch, transformers and numba.
 _HOMES = {
     "VocabXCallback": "training.callback",
-    "VocabXSFTTrainer": "training.sft_trainer",
+    "VocabXSFTTrainer": "training.callback",
     "VocabXTokenizerTrainer": "vocabulary.trainer",
     "evaluate": "measure.evaluation",
-    "make_sft_trainer": "training.sft_trainer",
+    "make_sft_trainer": "training.callback",
     "rejudge": "measure.evaluation",
     "resize_and_remap_embeddings": "model.remap",
 }

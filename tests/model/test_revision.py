@@ -6,7 +6,7 @@ import toys
 from huggingface_hub import constants
 from transformers import AutoModelForCausalLM
 
-from vocabx_hf.model.revision import note_revision, revision_of
+from vocabx_hf.model.loading import note_revision, revision_of
 
 COMMITS = {"v1": "1" * 40, "main": "2" * 40}
 

@@ -28,7 +28,7 @@ from vocabx_hf import VocabXCallback, VocabXError
 from vocabx_hf.publish import hub as publishing
 from vocabx_hf.publish.hub import _operations
 from vocabx_hf.tokenizer import loading
-from vocabx_hf.training.saving import outputs
+from vocabx_hf.training.saving import export
 
 TEXT = toys.texts(toys.tickets(1))[0]
 STRANGER = """
@@ -221,8 +221,8 @@ def test_saving_and_pushing_after_training_repeat_nothing_until_the_model_change
         def push_to_hub(self, *arguments, **keywords):
             addresses.append(super().push_to_hub(*arguments, **keywords))
 
-    addresses, exports, export = [], [], outputs.export_model
-    monkeypatch.setattr(outputs, "export_model", lambda *a, **k: exports.append(export(*a, **k)))
+    addresses, exports, stock = [], [], export.export_model
+    monkeypatch.setattr(export, "export_model", lambda *a, **k: exports.append(stock(*a, **k)))
     trainer = pushing_trainer(tmp_path / "out", Mine)
     (tmp_path / "out" / ".env").write_text("private")
     trainer.train()

@@ -26,7 +26,7 @@ from vocabx_hf.model.hardware import backing_off
 from vocabx_hf.options import FinetuneConfig
 from vocabx_hf.training import loading
 from vocabx_hf.training.embeddings.learning_rate import _Boost, _Plan
-from vocabx_hf.training.embeddings.optimizer_rows import Rows
+from vocabx_hf.training.embeddings.sharding import Rows
 from vocabx_hf.training.recipes.finetune import check_fits
 
 ROWS = toys.completions(toys.tickets(40))

@@ -18,7 +18,7 @@ from vocabx_hf import VocabXError
 from vocabx_hf.publish.verify import assert_valid
 from vocabx_hf.report import saving
 from vocabx_hf.tokenizer.loading import stored_report
-from vocabx_hf.training.distributed import processes
+from vocabx_hf.training import processes
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 LOOPBACK = "lo" if sys.platform == "linux" else "lo0"

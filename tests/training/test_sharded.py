@@ -52,7 +52,7 @@ def test_a_sharded_run_matches_an_unsharded_one_and_exports_whole_weights(kind, 
 
 WAITER = """
 import datetime, os, time, pytest, torch.distributed as dist
-from vocabx_hf.training.distributed.processes import run_on_main
+from vocabx_hf.training.processes import run_on_main
 dist.init_process_group("gloo")
 run_on_main(int)
 dist.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=0.2))

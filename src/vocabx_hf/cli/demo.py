@@ -62,7 +62,7 @@ def demo(
         from vocabx_hf.tokenizer.checks import split_text
         from vocabx_hf.tokenizer.loading import load_tokenizer
         from vocabx_hf.tokenizer.vocabulary import Vocabulary
-        from vocabx_hf.training.recipes.with_control import judge_against_control
+        from vocabx_hf.training.recipes.adapt import judge_against_control
         from vocabx_hf.vocabulary.learner import BaseModel, Learner
         from vocabx_hf.vocabulary.trainer import learn_vocabulary
 

@@ -75,8 +75,13 @@ def adapt(
             from vocabx_hf.measure.evaluation import Judging
             from vocabx_hf.measure.generation import LengthLimit
             from vocabx_hf.measure.held_out import HeldOut, split_by_prompt
-            from vocabx_hf.training.recipes.adapt import Job, adapt_model, checkpoint_folder
-            from vocabx_hf.training.recipes.with_control import judge_against_control, would_displace_better
+            from vocabx_hf.training.recipes.adapt import (
+                Job,
+                adapt_model,
+                checkpoint_folder,
+                judge_against_control,
+                would_displace_better,
+            )
             from vocabx_hf.training.stages.answerer import identity_of
             from vocabx_hf.training.stages.plan import for_given_answers
 

@@ -112,6 +112,11 @@ def unwrapped(model: Model) -> Model:
     return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
+def context_length(model: Model) -> int | None:
+    """The most tokens that a model reads, if its config says."""
+    return getattr(unwrapped(model).config.get_text_config(), "max_position_embeddings", None)
+
+
 def swap_metadata(config: Any) -> dict[str, Any]:
     """What a swap wrote into a model's config; empty if there has been none."""
     return getattr(config, MANIFEST_KEY, None) or {}

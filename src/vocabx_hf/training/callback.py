@@ -1,4 +1,4 @@
-"""`VocabXCallback`: the one line that a TRL script adds.
+"""`VocabXCallback`, the one line that a TRL script adds, and the same work as a subclass and as a function.
 
 A callback sees the trainer only after the data has been tokenized, which is too late to change the vocabulary.
 So making one wraps `SFTTrainer.__init__`, once, and `Trainer.__init__` to meet the other trainers, which it takes on
@@ -9,13 +9,14 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 from weakref import WeakSet
 
 import trl
 from transformers import Trainer, TrainerCallback
+from trl import SFTTrainer
 
 from vocabx_hf.corpus.seen import SeenPrompts
 from vocabx_hf.errors import VocabXError
@@ -26,9 +27,11 @@ from vocabx_hf.report import Report
 from vocabx_hf.tokenizer.loading import reading
 from vocabx_hf.training import checks, loading
 from vocabx_hf.training.embeddings import lora
-from vocabx_hf.training.inputs import TrainerInputs
+from vocabx_hf.training.loading import TrainerInputs
 from vocabx_hf.training.swap import Settings, Swap, keep_vocabulary, make_trainer
 from vocabx_hf.training.trainer import add_mixin, attach
+
+Options = VocabXConfig | Mapping[str, Any] | None
 
 
 class VocabXCallback(TrainerCallback):
@@ -155,3 +158,37 @@ def _wrapped(init: Callable[..., None], initialise: Callable[..., None]) -> Call
 
     wrapper.wraps_for_vocabx = True  # type: ignore[attr-defined]
     return wrapper
+
+
+class VocabXSFTTrainer(SFTTrainer):
+    """An `SFTTrainer` that swaps the vocabulary first.
+
+    Args:
+        vocabx: A `VocabXConfig`, or a mapping of the keywords of `VocabXCallback`. The rest are `SFTTrainer`'s.
+
+    Example:
+        VocabXSFTTrainer(model=model, train_dataset=examples, vocabx={"vocab_size": 32_768}).train()
+    """
+
+    def __init__(self, *positional: Any, vocabx: Options = None, **keywords: Any) -> None:
+        init = super().__init__
+
+        def make(**swapped: Any) -> VocabXSFTTrainer:
+            init(**swapped)
+            return self
+
+        _swap_and_make(make, TrainerInputs.of_call(SFTTrainer.__init__, positional, keywords), vocabx)
+
+
+def make_sft_trainer(*positional: Any, vocabx: Options = None, **keywords: Any) -> SFTTrainer:
+    """A stock `SFTTrainer`, made after the swap. It takes the arguments of `VocabXSFTTrainer`."""
+    return _swap_and_make(SFTTrainer, TrainerInputs.of_call(SFTTrainer.__init__, positional, keywords), vocabx)
+
+
+def _swap_and_make(make: Callable[..., Any], inputs: TrainerInputs, vocabx: Options) -> SFTTrainer:
+    if any(isinstance(callback, VocabXCallback) for callback in inputs.callbacks or ()):
+        raise VocabXError("This trainer swaps the vocabulary itself. Remove the VocabXCallback, or use SFTTrainer.")
+    options: dict[str, Any] = {"config": vocabx} if isinstance(vocabx, VocabXConfig) else dict(vocabx or {})
+    trainer, swap = make_trainer(lambda swapped: make(**swapped.as_keywords()), inputs, Settings.of(**options))
+    attach(trainer, swap)
+    return trainer

@@ -17,8 +17,8 @@ from vocabx_hf.publish.hub import create_repo
 from vocabx_hf.publish.rendering import read_card
 from vocabx_hf.tokenizer.loading import tokenizer_of
 from vocabx_hf.tokenizer.manifest import is_adapted, manifest_of
-from vocabx_hf.training.distributed.processes import run_on_main, say
-from vocabx_hf.training.inputs import TrainerInputs
+from vocabx_hf.training.loading import TrainerInputs
+from vocabx_hf.training.processes import run_on_main, say
 
 
 def check_output(args: Any, base: str) -> None:

@@ -23,9 +23,9 @@ from vocabx_hf.errors import VocabXError
 from vocabx_hf.hints import AnyTrainer, DataSet
 from vocabx_hf.report import visible
 from vocabx_hf.tokenizer.loading import load_tokenizer, tokenizer_of
-from vocabx_hf.training.distributed.processes import say
 from vocabx_hf.training.examples import is_plain_text
-from vocabx_hf.training.inputs import TrainerInputs
+from vocabx_hf.training.loading import TrainerInputs
+from vocabx_hf.training.processes import say
 
 # A stream may have no end, so only its start is checked.
 _N_STREAMED = 1_000
@@ -45,7 +45,7 @@ def check_examples(inputs: TrainerInputs) -> None:
         notices = list(checker.bos_notices(first_text))
         _check_none_is_unwanted(inputs.train_dataset)
     else:
-        notices = [notice for name, data_set in _data_sets(inputs) for notice in checker.check(data_set, name)]
+        notices = [notice for name, data_set in inputs.data_sets.items() for notice in checker.check(data_set, name)]
     for notice in dict.fromkeys(notices):
         say(notice)
 
@@ -69,15 +69,6 @@ def warn_of_unlabelled(trainer: AnyTrainer, inputs: TrainerInputs) -> None:
             f"{len(given) - len(kept):,} of {len(given):,} examples have no label within max_length={args.max_length}, "
             "and TRL leaves them out. Raise max_length."
         )
-
-
-def _data_sets(inputs: TrainerInputs) -> Iterator[tuple[str, Any]]:
-    yield "training", inputs.train_dataset
-    evaluation = inputs.eval_dataset
-    if isinstance(evaluation, Mapping):
-        yield from ((f"evaluation ({name})", data_set) for name, data_set in evaluation.items())
-    elif evaluation is not None:
-        yield "evaluation", evaluation
 
 
 def _renderer(inputs: TrainerInputs) -> Renderer:

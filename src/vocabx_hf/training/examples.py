@@ -13,7 +13,7 @@ from vocabx_hf.corpus.reading.sources import rows_of
 from vocabx_hf.corpus.split import MAX_HELD_OUT
 from vocabx_hf.errors import VocabXError
 from vocabx_hf.hints import DataSet
-from vocabx_hf.training.inputs import TrainerInputs
+from vocabx_hf.training.loading import TrainerInputs
 from vocabx_hf.training.stages.plan import MAX_ANSWERED
 
 # A stream may have no end, so the vocabulary is learnt from its start.
@@ -30,29 +30,15 @@ def check_untokenized(inputs: TrainerInputs) -> None:
             "With skip_prepare_dataset, TRL does not tokenize, so the model would train on old ids. Remove it from "
             "dataset_kwargs and pass the text."
         )
-    for data_set in (inputs.train_dataset, *_eval_sets(inputs)):
-        check_has_no_ids(data_set)
-
-
-def _eval_sets(inputs: TrainerInputs) -> list[Any]:
-    evaluation = inputs.eval_dataset
-    return list(evaluation.values()) if isinstance(evaluation, Mapping) else [] if evaluation is None else [evaluation]
-
-
-def check_has_no_ids(data_set: DataSet) -> None:
-    if data_set is not None and {"input_ids", "labels"} & _id_columns(next(iter(data_set), {})):
-        raise VocabXError(
-            "The data is pre-tokenized: its input_ids or labels are the old vocabulary's. Pass the text, and "
-            "let the trainer tokenize it."
-        )
-
-
-def _id_columns(example: Any) -> set[str]:
-    return (
-        {name for name, value in example.items() if not isinstance(value, (str, int))}
-        if isinstance(example, Mapping)
-        else set()
-    )
+    for data_set in inputs.data_sets.values():
+        row: Any = next(iter(data_set), {})
+        columns = {"input_ids", "labels"} & row.keys() if isinstance(row, Mapping) else ()
+        # A string or a number under such a name is a class, and holds no ids.
+        if any(not isinstance(row[name], (str, int)) for name in columns):
+            raise VocabXError(
+                "The data is pre-tokenized: its input_ids or labels are the old vocabulary's. Pass the text, and "
+                "let the trainer tokenize it."
+            )
 
 
 def is_plain_text(row: Mapping[str, Any], text_field: str) -> bool:
@@ -91,7 +77,7 @@ def scored_examples(inputs: TrainerInputs) -> list[Example]:
 
 
 def _first_of_each_set(inputs: TrainerInputs, n_in_all: int) -> list[Example]:
-    sets = _eval_sets(inputs)
+    sets = inputs.eval_sets.values()
     return [example for each in sets for example in islice(_examples(each, inputs), max(n_in_all // len(sets), 1))]
 
 

@@ -1,24 +1,75 @@
-"""Make the config, the model and the tokenizer as SFTTrainer would, since the swap needs them first."""
+"""What a script passes to a trainer. The config, the model and the tokenizer are made here, before SFTTrainer would."""
 
 from __future__ import annotations
 
+import inspect
 import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
 import torch
 import trl
+from peft import PeftConfig
 from peft.utils.integrations import gather_params_ctx
-from transformers import AutoConfig, PretrainedConfig, set_seed
+from transformers import AutoConfig, BitsAndBytesConfig, PretrainedConfig, TrainerCallback, set_seed
 from trl import SFTConfig, clone_chat_template
 from trl.trainer.utils import create_model_from_path
 
 from vocabx_hf.errors import VocabXError, first_line
-from vocabx_hf.hints import Model, Processor
+from vocabx_hf.hints import DataSet, Model, Processor
+from vocabx_hf.model.loading import note_revision, revision_of
 from vocabx_hf.model.remap import unwrapped
-from vocabx_hf.model.revision import note_revision, revision_of
 from vocabx_hf.tokenizer.loading import load_processor
-from vocabx_hf.training.inputs import TrainerInputs
+
+
+@dataclass
+class TrainerInputs:
+    """The arguments that the swap reads or replaces, under TRL's names. `loading` makes those that were left out."""
+
+    model: Model = None
+    """Its name, until `loading.ensure_model`."""
+    args: SFTConfig = None
+    processing_class: Processor = None
+    train_dataset: DataSet = None
+    eval_dataset: DataSet | Mapping[str, DataSet] | None = None
+    formatting_func: Callable[[Any], Any] | None = None
+    data_collator: Callable[[list[Any]], Any] | None = None
+    peft_config: PeftConfig | None = None
+    quantization_config: BitsAndBytesConfig | None = None
+    callbacks: Sequence[TrainerCallback] | None = None
+    others: dict[str, Any] = field(default_factory=dict)
+    """The rest, which go to the trainer as they came."""
+
+    @classmethod
+    def of_call(
+        cls, init: Callable[..., None], positional: Sequence[Any], keywords: Mapping[str, Any]
+    ) -> TrainerInputs:
+        names = list(inspect.signature(init).parameters)[1:]  # The first is `self`.
+        others = dict(**dict(zip(names, positional, strict=False)), **keywords)
+        if others.get("processing_class") is None and "tokenizer" in others:  # Unsloth keeps the older name.
+            others["processing_class"] = others.pop("tokenizer")
+        known = {name: others.pop(name) for name in _NAMES if name in others}
+        return cls(**known, others=others)
+
+    @property
+    def eval_sets(self) -> dict[str, DataSet]:
+        """By the name that a message gives each."""
+        if isinstance(self.eval_dataset, Mapping):
+            return {f"evaluation ({name})": data_set for name, data_set in self.eval_dataset.items()}
+        return {} if self.eval_dataset is None else {"evaluation": self.eval_dataset}
+
+    @property
+    def data_sets(self) -> dict[str, DataSet]:
+        return {"training": self.train_dataset, **self.eval_sets}
+
+    def as_keywords(self) -> dict[str, Any]:
+        """Those that are None are left out, since not every trainer or release takes them."""
+        return {name: getattr(self, name) for name in _NAMES if getattr(self, name) is not None} | self.others
+
+
+_NAMES = [each.name for each in fields(TrainerInputs) if each.name != "others"]
 
 
 def name_of(model: Model | str) -> str:

@@ -39,7 +39,6 @@ from vocabx_hf.tokenizer.vocabulary import Vocabulary
 from vocabx_hf.training import checks, loading
 from vocabx_hf.training.collators import Marker, find_markers, update_markers
 from vocabx_hf.training.data_checks import check_examples, warn_of_unlabelled
-from vocabx_hf.training.distributed.processes import run_on_main, say
 from vocabx_hf.training.embeddings import lora
 from vocabx_hf.training.examples import (
     check_untokenized,
@@ -49,7 +48,8 @@ from vocabx_hf.training.examples import (
     scored_examples,
     training_examples,
 )
-from vocabx_hf.training.inputs import TrainerInputs
+from vocabx_hf.training.loading import TrainerInputs
+from vocabx_hf.training.processes import run_on_main, say
 from vocabx_hf.training.stages.plan import N_SAMPLED, Learn, Plan, for_given_answers, read_prompts, takes_two_stages
 from vocabx_hf.vocabulary.drift import measure_drift
 from vocabx_hf.vocabulary.learner import BaseModel, Learner
@@ -197,23 +197,17 @@ def install_vocabulary(
         replace_in_place(collators_own, new)
 
 
-def swap_in_trainer(trainer: AnyTrainer, swap: Swap, new: Vocabulary) -> None:
-    """The swap, in a trainer that was made with the base's vocabulary. Its data must be tokenized again."""
-    model, has_adapter = trainer.model, trainer.model is not unwrapped(trainer.model)
+def swap_in_trainer(trainer: AnyTrainer, swap: Swap, base: FastTokenizer, new: Vocabulary) -> None:
+    """The swap, in a trainer whose model has `base`'s vocabulary. Its data must be tokenized again."""
     for name in ("eos_token", "pad_token"):  # The trainer may have set these.
         setattr(new.tokenizer, name, getattr(swap.tokenizer, name))
-    if has_adapter:
-        lora.undo_train_embeddings(model)
-    install_vocabulary(model, trainer.processing_class, swap.tokenizer, new.tokenizer, trainer.data_collator)
+    install_vocabulary(trainer.model, trainer.processing_class, base, new.tokenizer, trainer.data_collator)
     update_markers(swap.before.markers if swap.before else (), swap.tokenizer)
-    if has_adapter:
-        lora.train_embeddings(trainer, swap.tokenizer, swap.request)
     swap.report = new.report
-    _announce(new.report)
 
 
-def _announce(report: Report) -> None:
-    for message in (str(report), *report.warnings):
+def announce(report: Report, *notes: str) -> None:
+    for message in (str(report), *report.warnings, *notes):
         say(message)
 
 
@@ -265,8 +259,7 @@ def _measure_on_new_data(inputs: TrainerInputs, swap: Swap) -> None:
     swap.report, quoting = run_on_main(measure)
     swap.tokenizer.vocabx_report = swap.report
     swap.report.forget_measurements()
-    for message in (str(swap.report), *swap.report.warnings, *quoting):
-        say(message)
+    announce(swap.report, *quoting)
 
 
 def _swap(
@@ -302,7 +295,7 @@ def _swap(
     if plan:
         say("the vocabulary is swapped during train(), so the token ids will change then.")
         return Swap(tokenizer, new.report, before, plan=plan)
-    _announce(new.report)
+    announce(new.report)
     if args.packing:
         say("with packing, fewer tokens make fewer steps in an epoch. Check warmup_steps, max_steps and save_steps.")
     for name in _MAY_HOLD_IDS:

@@ -23,19 +23,19 @@ from vocabx_hf.measure.quality import examples_within, measure_quality
 from vocabx_hf.model.hardware import is_sharded, keep_packed_layout
 from vocabx_hf.model.head import evaluating
 from vocabx_hf.model.merging import check_mergeable
-from vocabx_hf.model.remap import swap_metadata, unwrapped
+from vocabx_hf.model.remap import context_length, swap_metadata, unwrapped
 from vocabx_hf.progress import optional
 from vocabx_hf.report import PASSING, Report, saving
 from vocabx_hf.tokenizer.manifest import ANY_SPLIT_KEY, WORD_PATTERN_KEY, is_adapted, manifest_of
 from vocabx_hf.training import checks, upstream
 from vocabx_hf.training.collators import check_has_labels
-from vocabx_hf.training.distributed.processes import run_and_gather, run_on_main, say
-from vocabx_hf.training.distributed.sharded_head import GatherHead
 from vocabx_hf.training.embeddings import lora
 from vocabx_hf.training.embeddings.learning_rate import EmbeddingLrCallback
+from vocabx_hf.training.embeddings.sharding import GatherHead
 from vocabx_hf.training.integrations import unsloth
+from vocabx_hf.training.processes import run_and_gather, run_on_main, say
 from vocabx_hf.training.saving.adapters import AdapterSaver
-from vocabx_hf.training.saving.outputs import Outputs
+from vocabx_hf.training.saving.export import Outputs
 from vocabx_hf.training.saving.resume import adopt_checkpoint, checkpoint_to_resume, load_renamed_weights
 from vocabx_hf.training.stages.running import Stages
 from vocabx_hf.training.swap import Swap
@@ -199,7 +199,7 @@ def _prepare(trainer: AnyTrainer, run: Run, checkpoint: Path | None) -> None:
     # TRL's other trainers compare answers, which must stay as they are. Axolotl's extends transformers' own.
     is_supervised = isinstance(trainer, trl.SFTTrainer) or upstream.stock_class(trainer) is Trainer
     if is_supervised and is_adapted(swap.tokenizer) and _can_resplit(swap.tokenizer):
-        context = getattr(unwrapped(trainer.model).config.get_text_config(), "max_position_embeddings", None)
+        context = context_length(trainer.model)
         run.resplitter = BatchResplitter(
             swap.tokenizer, trainer.args, context, swap.disabled_steps, trainer.data_collator
         )
@@ -238,8 +238,7 @@ def _finish(trainer: AnyTrainer, run: Run, seconds: float) -> None:
 def _log_results(trainer: AnyTrainer, report: Report | None) -> None:
     """Through the trainer, so that W&B and TensorBoard show them."""
     if report and is_adapted(trainer.vocabx.swap.tokenizer):
-        fields = report.tokens["fields"]
-        logs = {"vocabx/answer_tokens_saved": saving(fields.get("assistant") or report.tokens["total"])}
+        logs = {"vocabx/answer_tokens_saved": saving(report.written_tokens)}
         if result := report.evaluation:
             logs["vocabx/generated_tokens_saved"] = saving(result["generated_tokens"])
             logs["vocabx/verdict"] = (result["verdict"] in PASSING) - report.is_worse

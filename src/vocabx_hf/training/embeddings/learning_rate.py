@@ -25,11 +25,11 @@ from vocabx_hf.hints import AnyTrainer
 from vocabx_hf.model.hardware import is_sharded
 from vocabx_hf.model.merging import gathered
 from vocabx_hf.model.remap import new_ids, swap_metadata, unwrapped
-from vocabx_hf.training.distributed.processes import run_on_main, say
 from vocabx_hf.training.embeddings.lora import embedding_modules, new_embeddings, original
-from vocabx_hf.training.embeddings.optimizer_rows import Rows, find_rows, innermost
 from vocabx_hf.training.embeddings.probing import MAX_EXAMPLES, MAX_TOKENS, Probe, probe
+from vocabx_hf.training.embeddings.sharding import Rows, find_rows, innermost
 from vocabx_hf.training.labels import Labeller
+from vocabx_hf.training.processes import run_on_main, say
 from vocabx_hf.training.swap import Swap
 
 # Each rate is a distance over the root of the number of steps, so that it means the same in any model and at any

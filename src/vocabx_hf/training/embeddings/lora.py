@@ -7,7 +7,8 @@ new tokens become PEFT's trainable tokens, and a matrix that is to train in full
 from __future__ import annotations
 
 import copy
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -26,8 +27,8 @@ from vocabx_hf.model.remap import new_ids, swap_metadata, unwrapped
 from vocabx_hf.model.seal import accept_seal
 from vocabx_hf.report.digests import embedding_digests
 from vocabx_hf.tokenizer.manifest import AT_SWAP_KEY
-from vocabx_hf.training.distributed.processes import say
-from vocabx_hf.training.embeddings.optimizer_rows import Rows
+from vocabx_hf.training.embeddings.sharding import Rows
+from vocabx_hf.training.processes import say
 
 
 @dataclass
@@ -159,14 +160,21 @@ def _mask_shard(rows: Rows, matrix: torch.Tensor) -> None:
     rows.write(matrix.grad, kept)
 
 
-def undo_train_embeddings(model: Model) -> None:
-    """Leave the embedding and the head unwrapped and frozen, as they were before any training."""
+@contextmanager
+def rewrapping(trainer: AnyTrainer, tokenizer: FastTokenizer, request: EmbeddingRequest) -> Iterator[None]:
+    """Within the block, an adapter's embedding and head are unwrapped and frozen, so that their rows may change."""
+    model = trainer.model
+    if model is unwrapped(model):
+        yield
+        return
     for path, module in embedding_modules(model).items():
         if isinstance(module, TrainableTokensWrapper):
             parent, _, name = path.rpartition(".")
             setattr(unwrapped(model).get_submodule(parent), name, module.original_module)
             model.active_peft_config.trainable_token_indices = None
         original(module).requires_grad_(False)
+    yield
+    train_embeddings(trainer, tokenizer, request)
 
 
 def has_wrapped_embeddings(model: Model) -> bool:

@@ -1,4 +1,4 @@
-"""The whole job in one call: build, remap, fine-tune, measure, report, verify."""
+"""The whole job in one call: build, remap, fine-tune, measure, report, verify; and the same again for a control."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import random
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,20 +17,24 @@ from vocabx_hf.corpus.examples import Example
 from vocabx_hf.corpus.rendering.render import Renderer
 from vocabx_hf.corpus.seen import SeenPrompts
 from vocabx_hf.errors import VocabXError
-from vocabx_hf.folders import work_folder
+from vocabx_hf.folders import ANSWERS_FILE, control_folder, holds_trained_model, work_folder
+from vocabx_hf.folders.writing import staged_output
+from vocabx_hf.measure.evaluation import Judging, compare
 from vocabx_hf.measure.generation import LengthLimit
+from vocabx_hf.measure.held_out import HeldOut
 from vocabx_hf.measure.quality import measure_quality
 from vocabx_hf.measure.scoring import Answer
 from vocabx_hf.model.hardware import has_fast_bfloat16
 from vocabx_hf.model.loading import load_for_answering, load_model
 from vocabx_hf.model.merging import check_mergeable
 from vocabx_hf.model.remap import check_remappable
-from vocabx_hf.options import FinetuneConfig
-from vocabx_hf.progress import stage
+from vocabx_hf.options import FinetuneConfig, VocabXConfig
+from vocabx_hf.progress import stage, warn
 from vocabx_hf.publish.rendering import write_report
 from vocabx_hf.publish.verify import assert_valid
-from vocabx_hf.report import Report
-from vocabx_hf.tokenizer.loading import load_processor, load_tokenizer
+from vocabx_hf.registry import CONTROL
+from vocabx_hf.report import Report, sections
+from vocabx_hf.tokenizer.loading import load_processor, load_tokenizer, stored_report
 from vocabx_hf.tokenizer.vocabulary import Vocabulary
 from vocabx_hf.training.embeddings.probing import MAX_EXAMPLES as MAX_PROBED
 from vocabx_hf.training.recipes.finetune import check_fits, fine_tune
@@ -143,3 +147,31 @@ def _four_bits() -> dict[str, Any]:
         "bnb_4bit_use_double_quant": True,
         "bnb_4bit_compute_dtype": "bfloat16" if has_fast_bfloat16() else "float32",
     }
+
+
+def judge_against_control(
+    job: Job,
+    learn: Callable[[VocabXConfig], Vocabulary],
+    adapted: Path,
+    answers: list[Answer],
+    held_out: HeldOut,
+    cap: LengthLimit,
+    judging: Judging,
+    output: Path,
+    overwrite: bool,
+) -> sections.Evaluation:
+    """`adapted` holds the model that gave `answers`, and is to become `output`. The control goes beside that."""
+    warn(f"training the control, with the base's vocabulary, into {control_folder(output)}.")
+    with staged_output(control_folder(output), overwrite) as draft:
+        _, theirs = adapt_model(
+            replace(job, checkpoints=None), lambda: learn(VocabXConfig(method=CONTROL)), draft, held_out.turns, cap
+        )
+    return compare(str(adapted), held_out, theirs, answers, judging, work_folder(output) / ANSWERS_FILE)
+
+
+def would_displace_better(report: Report, output: Path) -> bool:
+    """Whether a model that was judged worse would take the place of a trained one that was not."""
+    if not (report.is_worse and holds_trained_model(output)):
+        return False
+    earlier = stored_report(str(output))
+    return not (earlier and earlier.is_worse)

@@ -29,8 +29,7 @@ from vocabx_hf.publish.rendering import write_report
 from vocabx_hf.report import PASSING, Report, change, sections
 from vocabx_hf.tokenizer.loading import context_of, load_tokenizer, reading, repo_config, repo_file, stored_report
 from vocabx_hf.tokenizer.vocabulary import Vocabulary
-from vocabx_hf.training.recipes.adapt import Job, adapt_model, digest_of
-from vocabx_hf.training.recipes.with_control import would_displace_better
+from vocabx_hf.training.recipes.adapt import Job, adapt_model, digest_of, would_displace_better
 from vocabx_hf.training.stages.answerer import Answerer, Prompt, identity_of
 from vocabx_hf.training.stages.own_answers import AnswerRewriter, OwnAnswers
 from vocabx_hf.training.stages.plan import protections_of

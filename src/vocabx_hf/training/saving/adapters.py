@@ -13,13 +13,13 @@ from safetensors.torch import load_file, save_file
 from vocabx_hf.folders import has_weights
 from vocabx_hf.folders.writing import atomic_file
 from vocabx_hf.hints import Model
+from vocabx_hf.model.loading import revision_of
 from vocabx_hf.model.remap import swap_metadata, unwrapped
-from vocabx_hf.model.revision import revision_of
 from vocabx_hf.model.seal import fingerprint_tensor
 from vocabx_hf.publish.rendering import write_report
 from vocabx_hf.tokenizer.manifest import ANY_SPLIT_KEY, MANIFEST_KEY
-from vocabx_hf.training.distributed.processes import say
 from vocabx_hf.training.embeddings.lora import embedding_modules, whole_matrices
+from vocabx_hf.training.processes import say
 from vocabx_hf.training.swap import Swap
 
 _WEIGHTS = "adapter_model.safetensors"

@@ -17,15 +17,14 @@ from vocabx_hf.errors import VocabXError
 from vocabx_hf.hints import AnyTrainer, DataSet, Model
 from vocabx_hf.model.hardware import is_sharded
 from vocabx_hf.model.remap import undo_swap, unwrapped
-from vocabx_hf.progress import warn
 from vocabx_hf.tokenizer.loading import repo_config
 from vocabx_hf.tokenizer.manifest import MANIFEST_KEY, manifest_of
 from vocabx_hf.tokenizer.vocabulary import Vocabulary
 from vocabx_hf.training import upstream
-from vocabx_hf.training.collators import update_markers
 from vocabx_hf.training.embeddings import lora
-from vocabx_hf.training.inputs import TrainerInputs
-from vocabx_hf.training.swap import BeforeSwap, Swap, install_vocabulary
+from vocabx_hf.training.loading import TrainerInputs
+from vocabx_hf.training.processes import say
+from vocabx_hf.training.swap import BeforeSwap, Swap, swap_in_trainer
 
 
 def checkpoint_to_resume(folder: Path, asked: str | bool | None) -> Path | None:
@@ -64,18 +63,15 @@ def adopt_checkpoint(checkpoint: Path, trainer: AnyTrainer, swap: Swap) -> None:
     """Take the checkpoint's vocabulary and, under LoRA, its choice of the matrices that train in full."""
     theirs = _manifest_in(checkpoint)
     is_other = theirs.get("fingerprint") != manifest_of(swap.tokenizer)["fingerprint"]
-    model = trainer.model
-    whole = lora.whole_matrices_in(checkpoint, model)
-    rewraps = model is not unwrapped(model) and (is_other or not whole <= lora.whole_matrices(model))
+    whole = lora.whole_matrices_in(checkpoint, trainer.model)
     if is_other:
         _check_can_adopt(checkpoint, theirs, trainer, swap)
-    if rewraps:
-        lora.undo_train_embeddings(model)
-    if is_other and swap.before:
-        _adopt_vocabulary(checkpoint, trainer, swap, swap.before)
-    if rewraps:
+    elif whole <= lora.whole_matrices(trainer.model):
+        return
+    with lora.rewrapping(trainer, swap.tokenizer, swap.request):
         swap.request.whole |= whole
-        lora.train_embeddings(trainer, swap.tokenizer, swap.request)
+        if is_other and swap.before:
+            _adopt_vocabulary(checkpoint, trainer, swap, swap.before)
 
 
 def load_renamed_weights(checkpoint: Path, trainer: AnyTrainer) -> None:
@@ -109,16 +105,11 @@ def _check_can_adopt(checkpoint: Path, theirs: Mapping[str, Any], trainer: AnyTr
 
 def _adopt_vocabulary(checkpoint: Path, trainer: AnyTrainer, swap: Swap, before: BeforeSwap) -> None:
     new = Vocabulary.load(checkpoint, before.tokenizer)
-    for name in ("eos_token", "pad_token"):  # The trainer may have set these.
-        setattr(new.tokenizer, name, getattr(swap.tokenizer, name))
     current = swap.tokenizer.backend_tokenizer
     undo_swap(unwrapped(trainer.model), current, before.tokenizer.backend_tokenizer, before.embeddings)
-    install_vocabulary(trainer.model, trainer.processing_class, before.tokenizer, new.tokenizer, trainer.data_collator)
-    update_markers(before.markers, swap.tokenizer)
-    swap.report = new.report
+    swap_in_trainer(trainer, swap, before.tokenizer, new)
     tokenize_again(trainer, before.inputs)
-    if trainer.is_world_process_zero():
-        warn(f"resuming with the vocabulary of {checkpoint}, in place of the one above: {new.report}")
+    say(f"resuming with the vocabulary of {checkpoint}, in place of the one above: {new.report}")
 
 
 def tokenize_again(trainer: AnyTrainer, inputs: TrainerInputs) -> None:

@@ -28,7 +28,7 @@ from vocabx_hf.model.loading import load_for_answering
 from vocabx_hf.progress import track
 from vocabx_hf.report.digests import digest_of_folder
 from vocabx_hf.tokenizer.loading import repo_file, tokenizer_of
-from vocabx_hf.training.distributed.processes import is_first, n_processes, run_on_main, share_out
+from vocabx_hf.training.processes import is_first, n_processes, run_on_main, share_out
 
 # A kill loses at most this many answers of each process.
 _CHUNK = 256

@@ -17,8 +17,8 @@ from vocabx_hf.folders.writing import atomic_write
 from vocabx_hf.hints import AnyTrainer
 from vocabx_hf.model.remap import unwrapped
 from vocabx_hf.report.digests import digest_of_folder
-from vocabx_hf.training.distributed.processes import run_on_main
-from vocabx_hf.training.saving.outputs import Outputs
+from vocabx_hf.training.processes import run_on_main
+from vocabx_hf.training.saving.export import Outputs
 from vocabx_hf.training.saving.resume import load_weights
 
 # In a control's folder, it names the weights that a first stage wrote there. Others are the user's, and stay.

@@ -28,7 +28,7 @@ from vocabx_hf.measure.writing import invented_values, n_repeated_phrases, repea
 from vocabx_hf.protection.answer_formats import BARE
 from vocabx_hf.protection.free_text import free_spans, is_prose
 from vocabx_hf.protection.keys import Protections
-from vocabx_hf.training.distributed.processes import say
+from vocabx_hf.training.processes import say
 from vocabx_hf.training.stages.answerer import Answerer, Prompt, Written
 
 # Each round puts one more label right. The article's grader has five.

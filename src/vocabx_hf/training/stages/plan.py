@@ -22,7 +22,7 @@ from vocabx_hf.protection.free_text import prose_spans
 from vocabx_hf.protection.keys import Protections, find_protections
 from vocabx_hf.registry import CONTROL
 from vocabx_hf.tokenizer.vocabulary import Vocabulary
-from vocabx_hf.training.distributed.processes import say
+from vocabx_hf.training.processes import say
 from vocabx_hf.vocabulary.learner import BaseModel
 
 # Enough examples to tell what kind of answers the data has.

@@ -28,23 +28,23 @@ from vocabx_hf.measure.held_out import HeldOut, split_by_prompt
 from vocabx_hf.measure.scoring import Answer
 from vocabx_hf.model.hardware import is_sharded
 from vocabx_hf.model.head import evaluating
-from vocabx_hf.model.remap import unwrapped
+from vocabx_hf.model.remap import context_length, unwrapped
 from vocabx_hf.progress import stage
 from vocabx_hf.publish.tables import verdict_sentence
 from vocabx_hf.report.digests import digest
 from vocabx_hf.tokenizer.loading import context_of, load_processor, reading, repo_file
 from vocabx_hf.tokenizer.vocabulary import Vocabulary
 from vocabx_hf.training import upstream
-from vocabx_hf.training.distributed.processes import run_on_main, say
 from vocabx_hf.training.embeddings import lora
 from vocabx_hf.training.labels import training_data
-from vocabx_hf.training.saving.outputs import Outputs
+from vocabx_hf.training.processes import run_on_main, say
+from vocabx_hf.training.saving.export import Outputs
 from vocabx_hf.training.saving.resume import checkpoint_to_resume, latest_checkpoint, method_of, tokenize_again
 from vocabx_hf.training.stages.answerer import Answerer, Prompt, identity_of
 from vocabx_hf.training.stages.first_stage import FirstStage
 from vocabx_hf.training.stages.own_answers import AnswerRewriter
 from vocabx_hf.training.stages.plan import Plan, explain_one_stage, for_given_answers
-from vocabx_hf.training.swap import Swap, swap_in_trainer
+from vocabx_hf.training.swap import Swap, announce, swap_in_trainer
 
 # The second stage starts from weights that are right already. The new embeddings have a rate of their own.
 SECOND_STAGE_RATE = 1 / 3
@@ -191,7 +191,8 @@ class Stages:
         trainer, plan = self._trainer, self._plan
         answerer = Answerer(model, processor, identity, plan.cache or work_folder(plan.output))
         examples, held_out = self._set_aside()
-        max_length = min(plan.max_length or trainer.args.max_length or sys.maxsize, _context_of(model))
+        context = context_of(model) if isinstance(model, str) else context_length(model)
+        max_length = min(plan.max_length or trainer.args.max_length or sys.maxsize, context or sys.maxsize)
         with trainer.accelerator.autocast():
             rewriter = AnswerRewriter(answerer, plan.protections, max_length)
             own = rewriter.rewrite(examples, list(map(Prompt, plan.prompts)))
@@ -241,7 +242,9 @@ class Stages:
         else:
             with reading(unwrapped(self._trainer.model).name_or_path, **self._swap.access):
                 vocabulary = run_on_main(lambda: plan.learn(config, examples, measured))
-        swap_in_trainer(self._trainer, self._swap, vocabulary)
+        with lora.rewrapping(self._trainer, self._swap.tokenizer, self._swap.request):
+            swap_in_trainer(self._trainer, self._swap, self._swap.tokenizer, vocabulary)
+        announce(vocabulary.report)
         self._examples = self._swap.probed = examples
 
     def _tokenize_given_data(self) -> None:
@@ -293,12 +296,6 @@ def _is_needed(callback: Any) -> bool:
     """Ours, and those of transformers that steer the loop and show its progress."""
     is_ours = type(callback).__module__.startswith("vocabx_hf.")
     return is_ours or isinstance(callback, _PROGRESS_CALLBACKS) or "ProgressCallback" in type(callback).__name__
-
-
-def _context_of(model: Any) -> int:
-    if isinstance(model, str):
-        return context_of(model) or sys.maxsize
-    return getattr(unwrapped(model).config.get_text_config(), "max_position_embeddings", None) or sys.maxsize
 
 
 def _release_training_state(trainer: AnyTrainer) -> None:

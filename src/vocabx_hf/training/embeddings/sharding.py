@@ -1,4 +1,4 @@
-"""Reach some rows of a matrix, or of its gradient, where the optimizer steps on them, however they are sharded."""
+"""Reach the embedding and the head where the optimizer and the loss need them, however they are sharded."""
 
 from __future__ import annotations
 
@@ -6,7 +6,9 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from transformers import TrainerCallback
 
+from vocabx_hf.hints import Model
 from vocabx_hf.model.hardware import local_part
 from vocabx_hf.training import upstream
 
@@ -91,3 +93,30 @@ def innermost(optimizer: torch.optim.Optimizer) -> Any:
 
 def _layers(optimizer: torch.optim.Optimizer) -> list[Any]:
     return [optimizer, *_layers(optimizer.optimizer)] if hasattr(optimizer, "optimizer") else [optimizer]
+
+
+class GatherHead(TrainerCallback):
+    """TRL's loss reads the head's weights without calling the head, so FSDP2 and ZeRO-3 must be told to gather them."""
+
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self._hooks: list[Any] = []
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        self.on_train_end()
+        embedding, head = self._model.get_input_embeddings(), self._model.get_output_embeddings()
+        parameters = list(head.parameters()) if head else []
+        # Under PEFT, FSDP2 makes the head a unit of its own. TRL would gather it by itself, and the processes'
+        # gradients would never be averaged.
+        if hasattr(head, "unshard") and any(weights.requires_grad for weights in parameters):
+            self._hooks.append(embedding.register_forward_hook(lambda *_: head.unshard()))
+        # ZeRO-3 finds out who reads the weights, but not once the head has been called, as the probe does.
+        for weights in parameters:
+            if hasattr(weights, "ds_id"):
+                from deepspeed import zero
+
+                zero.register_external_parameter(self._model, weights)
+
+    def on_train_end(self, *_: Any, **__: Any) -> None:
+        while self._hooks:
+            self._hooks.pop().remove()

@@ -1,1 +1,0 @@
-"""Running in several processes."""
