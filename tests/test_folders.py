@@ -2,13 +2,14 @@
 
 import itertools
 import shutil
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 import toys
 from trainers import config, sft
 
-from vocabx_hf import VocabXCallback
+from vocabx_hf import VocabXCallback, VocabXError
 from vocabx_hf.folders import writing
 
 NAMES = ("config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json", "vocabx_report.json")
@@ -75,6 +76,34 @@ def test_a_live_draft_is_not_cleared(tmp_path):
         export(tmp_path, "other")
         (draft / "config.json").write_text("mine")
     assert contents(tmp_path) == {"config.json": b"mine"}
+
+
+def test_a_lock_keeps_others_out_and_leaves_no_file(tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    with pytest.raises(KeyboardInterrupt), writing.lock_output(tmp_path / "out"):
+        for _ in range(2):  # A run that is refused must not remove the holder's file.
+            with pytest.raises(VocabXError, match="Another run"), writing.lock_output(tmp_path / "out"):
+                pass
+        raise KeyboardInterrupt
+    assert not any(tmp_path.iterdir())
+
+
+def test_a_run_that_opened_the_file_of_a_lock_that_has_ended_does_not_join_the_next(tmp_path, monkeypatch):
+    fcntl = pytest.importorskip("fcntl")
+    flock = fcntl.flock
+
+    def after_the_lock_changes_hands(*arguments):
+        monkeypatch.setattr(fcntl, "flock", flock)
+        holder.close()
+        holder.enter_context(writing.lock_output(tmp_path))
+        flock(*arguments)
+
+    with ExitStack() as holder:
+        holder.enter_context(writing.lock_output(tmp_path))
+        monkeypatch.setattr(fcntl, "flock", after_the_lock_changes_hands)
+        with pytest.raises(VocabXError, match="Another run"), writing.lock_output(tmp_path):
+            pass
+        assert fcntl.flock is flock
 
 
 def test_a_full_disk_during_the_callbacks_export_leaves_the_earlier_model(adapted_folder, tmp_path, monkeypatch):

@@ -12,7 +12,7 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 
@@ -184,12 +184,19 @@ def _keystones_first(paths: list[Path]) -> list[Path]:
 def lock_output(output: Path) -> Iterator[None]:
     """Keep this machine's other runs out of `output`. The lock goes with the process, however that ends."""
     name = hashlib.sha256(bytes(output.resolve())).hexdigest()[:24]
-    with ExitStack() as stack:
+    path = Path(tempfile.gettempdir(), f"vocabx-{name}.lock")
+    try:
+        lock = FileLock(path, timeout=0, mode=0o666).acquire()
+    except Timeout:
+        raise VocabXError(f"Another run is writing {output}. Wait for it, or choose another folder.") from None
+    with lock:
         try:
-            stack.enter_context(FileLock(Path(tempfile.gettempdir(), f"vocabx-{name}.lock"), timeout=0, mode=0o666))
-        except Timeout:
-            raise VocabXError(f"Another run is writing {output}. Wait for it, or choose another folder.") from None
-        yield
+            yield
+        finally:
+            # The file goes while it is still locked. A run that has just opened it gets no lock, since `filelock`
+            # refuses a file that has lost its name.
+            with suppress(OSError):  # It may be another user's. On Windows, `filelock` removes it.
+                path.unlink()
 
 
 @contextmanager
