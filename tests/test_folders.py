@@ -25,13 +25,7 @@ def contents(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir() if path.is_file()}
 
 
-@pytest.fixture
-def no_exchange(monkeypatch):
-    """As on a system that cannot exchange two folders in one step."""
-    monkeypatch.setattr(writing, "_exchange", lambda *_: False)
-
-
-def test_without_an_exchange_a_kill_leaves_no_mixture_and_the_next_export_clears_up(tmp_path, monkeypatch, no_exchange):
+def test_a_kill_leaves_no_mixture_and_the_next_export_clears_up(tmp_path, monkeypatch):
     export(folder := tmp_path / "out", "old")
     (folder / "checkpoint-1").mkdir()
     (folder / "checkpoint-1" / "config.json").write_text("kept")
@@ -58,7 +52,7 @@ def test_without_an_exchange_a_kill_leaves_no_mixture_and_the_next_export_clears
         assert (left / "checkpoint-1" / "config.json").read_text() == "kept"
 
 
-def test_ctrl_c_while_the_files_move_still_finishes_the_move(tmp_path, monkeypatch, no_exchange):
+def test_ctrl_c_while_the_files_move_still_finishes_the_move(tmp_path, monkeypatch):
     def interrupt(*_):
         monkeypatch.setattr(Path, "replace", stock)
         raise KeyboardInterrupt

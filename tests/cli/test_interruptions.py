@@ -1,6 +1,7 @@
 """Every command that writes, killed at each of its steps and run on a full disk."""
 
 import shutil
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -34,14 +35,20 @@ def fail(*_):
     raise RuntimeError(FULL_DISK)
 
 
-def states_left_by_kills(folder, monkeypatch):
+def states_left_by_kills(folder, monkeypatch, read=contents):
     """What the folder holds just before each step that changes a file is what a kill there would leave."""
     left = []
-    steps = (Path, "rename"), (Path, "replace"), (Path, "unlink"), (writing.os, "link"), (shutil, "rmtree")
-    for holder, name in steps:
+    for holder, name in (Path, "rename"), (Path, "replace"), (Path, "unlink"), (shutil, "rmtree"):
         step = getattr(holder, name)
-        monkeypatch.setattr(holder, name, lambda *a, step=step, **k: left.append(contents(folder)) or step(*a, **k))
+        monkeypatch.setattr(holder, name, lambda *a, step=step, **k: left.append(read(folder)) or step(*a, **k))
     return left
+
+
+def copy_with_drafts(folder):
+    place = Path(tempfile.mkdtemp(dir=folder.parent))
+    for path in (folder, *folder.parent.glob(f".{folder.name}.*")):
+        shutil.copytree(path, place / path.name)
+    return place / folder.name
 
 
 @pytest.mark.usefixtures("bench_in_process")
@@ -60,9 +67,17 @@ def test_the_folder_is_the_old_one_or_the_new_one(command, vocabx, base_folder, 
         code, _, error = vocabx(*words)
     assert (code, "The disk is full" in error, contents(out)) == (2, True, old)
 
-    left = states_left_by_kills(out, monkeypatch)
-    assert vocabx(*words)[0] in (0, 1)
-    new = contents(out)
+    with monkeypatch.context() as patch:
+        killed = states_left_by_kills(out, patch, copy_with_drafts)
+        assert vocabx(*words)[0] in (0, 1)
+    new, left = contents(out), []
+    for folder in killed:
+        state = contents(folder)
+        if command in TRAINING and "config.json" in state:  # If a model loads, all its files are of one run.
+            files = ("config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json")
+            assert any(all(state[name] == whole[name] for name in files) for whole in (old, new))
+        writing.clear_drafts(folder)  # As the next write does.
+        left.append(contents(folder))
     assert len(left) > 5 and new != old and new["notes.txt"] == b"Mine"
     if command == "sft":  # The callback saves the model first, and then draws and judges it.
         old, new, *left = (

@@ -5,11 +5,9 @@ A command writes over nothing that it cannot make again, unless it is told to.
 
 from __future__ import annotations
 
-import ctypes
 import hashlib
 import os
 import shutil
-import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -35,12 +33,8 @@ from vocabx_hf.folders import (
 _OF_THE_OLD_MODEL = (
     *MODEL_FILES, *STALE_FILES, "tekken.json", "chat_template.json", "training_args.bin", ANSWERS_FILE, SEEN_FILE,
 )  # fmt: skip
-# Nothing loads without these, so where files must move one by one, they are the first to go and the last to come.
+# Nothing loads without these, so they are the first to go and the last to come.
 _KEYSTONES = ("config.json", "adapter_config.json", "tokenizer_config.json", "tokenizer.json")
-# Linux's AT_FDCWD: `renameat2` takes its paths as they are.
-_AT_WORKING_DIRECTORY = -100
-# Its flag for exchanging two folders in one step, so that a kill leaves a whole model.
-_RENAME_EXCHANGE = 2
 
 
 @contextmanager
@@ -63,7 +57,8 @@ def atomic_write(path: Path, text: str) -> None:
 def atomic_folder(output: Path, outdated: tuple[str, ...] = _OF_THE_OLD_MODEL) -> Iterator[Path]:
     """Yield a draft folder. If the block succeeds, its files enter `output`, and those that match `outdated` go.
 
-    Checkpoints and the user's other files stay. The folder's README.md is in the draft, to be updated.
+    Checkpoints and the user's other files stay. The folder's README.md is in the draft, to be updated. If a kill
+    stops the files as they move, the next write finishes that first.
     """
     output = output.resolve()
     clear_drafts(output)
@@ -81,10 +76,13 @@ def atomic_folder(output: Path, outdated: tuple[str, ...] = _OF_THE_OLD_MODEL) -
             for path in filter(Path.is_file, draft.rglob("*")):
                 with path.open("rb+") as file:
                     os.fsync(file.fileno())
-            if not _exchange(draft, output, outdated):
+            if output.exists():
                 (scratch / "outdated").write_text("\n".join(outdated))
                 draft.rename(scratch / "whole")
                 _move_files(scratch, output)
+            else:
+                output.parent.mkdir(parents=True, exist_ok=True)
+                draft.rename(output)
     finally:
         _move_files(scratch, output)  # Ctrl-C may have stopped the first try.
         shutil.rmtree(scratch, ignore_errors=True)
@@ -105,14 +103,14 @@ def can_write(folder: Path) -> bool:
     return os.access(folder if folder.exists() else _nearest_parent(folder), os.W_OK)
 
 
-def must_stay(output: Path) -> bool:
-    """Whether the folder itself cannot be exchanged for another."""
+def _must_stay(output: Path) -> bool:
+    """Whether the folder's drafts must lie in it, and not beside it."""
     return Path.cwd().is_relative_to(output) or os.path.ismount(output)
 
 
 def _place_for_drafts(output: Path) -> Path:
     parent = _nearest_parent(output)
-    return output if output.is_dir() and (must_stay(output) or not os.access(parent, os.W_OK)) else parent
+    return output if output.is_dir() and (_must_stay(output) or not os.access(parent, os.W_OK)) else parent
 
 
 def _nearest_parent(output: Path) -> Path:
@@ -121,36 +119,6 @@ def _nearest_parent(output: Path) -> Path:
 
 def _draft_prefix(output: Path) -> str:
     return f".{output.name}.vocabx-draft."
-
-
-def _exchange(draft: Path, output: Path, outdated: tuple[str, ...]) -> bool:
-    """Put the draft in the folder's place in one step, with links to all that stays. Returns whether that worked."""
-    if not output.exists():
-        output.parent.mkdir(parents=True, exist_ok=True)
-        draft.rename(output)
-        return True
-    rename = getattr(ctypes.CDLL(None), "renameat2", None) if sys.platform == "linux" else None
-    if rename is None or draft.is_relative_to(output):
-        return False
-
-    gone = {path.name for path in (*model_files(output, outdated), *draft.iterdir())}
-    staying = [path for path in output.iterdir() if path.name not in gone]
-    with suppress(OSError):  # Some file systems have no links.
-        for path in staying:
-            _link(path, draft / path.name)
-        shutil.copymode(output, draft)
-        if rename(_AT_WORKING_DIRECTORY, bytes(draft), _AT_WORKING_DIRECTORY, bytes(output), _RENAME_EXCHANGE) == 0:
-            return True
-    for path in staying:
-        _remove(draft / path.name)
-    return False
-
-
-def _link(source: Path, target: Path) -> None:
-    if source.is_dir() and not source.is_symlink():
-        shutil.copytree(source, target, symlinks=True, copy_function=os.link)
-    else:
-        os.link(source, target, follow_symlinks=False)
 
 
 def _move_files(scratch: Path, output: Path) -> None:
@@ -231,7 +199,7 @@ def check_writable(output: Path, overwrite: bool, makes_model: bool = True) -> N
     output = output.resolve()
     if output.exists() and not output.is_dir():
         raise VocabXError(f"{output} is a file. Name a folder for the output.")
-    if must_stay(output):
+    if _must_stay(output):
         raise VocabXError(f"{output} is a mount or holds the working directory, so it stays. Name a folder in it.")
     clear_drafts(output)
     if overwrite or not any(output.glob("*")):

@@ -38,7 +38,7 @@ FolderKind = Literal["tokenizer", "adapter", "untrained", "model"]
 
 
 def update_report(report: Report, folder: Path, tags: Iterable[str] = ()) -> None:
-    """`write_report` for a folder that is in use: the card never says one thing and the report another."""
+    """`write_report` for a folder that is in use: no file changes until all of them are written."""
     with atomic_folder(folder, outdated=()) as draft:
         write_report(report, draft, tags, like=folder)
 
