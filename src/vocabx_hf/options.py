@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass, field, fields, replace
+from dataclasses import asdict, dataclass, fields, replace
 from difflib import get_close_matches
 from numbers import Integral
 from typing import Any
@@ -31,7 +31,7 @@ class Preset:
     saving_ratio: float = 0
     """A new token must also save this many generated tokens for each of `min_examples`, after all the others."""
     is_for_training: bool = True
-    """Whether tokens must be learnable: every rule of `vocabulary.policy` applies, and protections are looked for.
+    """Whether tokens must be learnable: every admission rule applies, and protections are looked for.
 
     Without it, a macro may also start and end between digits and inside camelCase, and long numbers are not private.
     """
@@ -53,34 +53,34 @@ PRESETS = {
 }
 
 
-def _option(default: Any, help: str) -> Any:
-    return field(default=default, metadata={"help": help})
-
-
 @dataclass(frozen=True, kw_only=True)
 class VocabXConfig:
-    """How a vocabulary is learnt. It is checked when it is made, and docs/options.md explains each option.
+    """How a vocabulary is learnt. It is checked when it is made. Each option is a flag too, with this text as its help.
 
     Args:
-        vocab_size: The most tokens in all, or "auto". By default 65,536, or the base's size if that is smaller.
-        max_subwords: The most new subwords.
-        max_macros: The most new multi-word tokens.
-        prices: What a token costs to serve in each role.
+        vocab_size: The most tokens in all, or "auto". By default 65,536, or more if pruning would lose, or the base's
+            size if that is smaller.
+        max_subwords: The most new subwords. By default as many as pay off.
+        max_macros: The most new multi-word tokens. By default as many as pay off.
+        prices: What a token costs to serve in each role. As a flag: "assistant=30,system=0.1".
         preset: "safe", the default, admits what a fine-tune on this data can learn; "distill" what a teacher can
             teach; "max" compresses most.
         min_examples: The fewest distinct examples that a new token must occur in. By default the preset's.
-        protect: "auto", "none", or a mapping from an answer's key to "decision", "copy" or "none".
+        protect: "auto", "none", or a mapping from an answer's key to "decision", "copy" or "none". By default the
+            preset's. As a flag: "intent=decision,value=copy".
         method: "vocabx", a baseline from docs/methods.md, or "none" to train a control.
-        min_exposure: For `pruned_bpe`, the number of uses below which a token is dropped.
+        min_exposure: For `pruned_bpe`, the number of uses below which a token is dropped. By default 40% of the last
+            merge's frequency.
         seed: Chooses the examples that are held out for the report.
         vocabulary: A folder that `vocabx build` wrote. Its tokenizer is used as it is, and none is learnt.
         exclude: Strings that no new token may contain.
         disabled_rules: The names of admission rules to switch off. docs/options.md lists them.
         runtime: Does nothing now. Any model can be exported for llama.cpp.
-        own_answers: Whether to train in two stages, the second on the model's own answers. "auto" does so where
-            the answers hold prose. With False, prose is fused less.
+        own_answers: Whether to train in two stages, the second on the model's own answers: True, False, or "auto"
+            to do so where the answers hold prose. With False, prose is fused less.
         learn_prompts: Whether text that only prompts have, such as the system prompt, may become tokens.
-        response_marker: What stands between a prompt and its answer in a `text` column. By default it is found.
+        response_marker: What stands between a prompt and its answer in a `text` column, or "" if nothing does. By
+            default it is found in the data.
         disabled_steps: The changes to training to switch off: "embedding_rate", "token_dropout", "loops", or
             "growth", which adds tokens to a model that is adapted already.
 
@@ -88,37 +88,24 @@ class VocabXConfig:
     ('Acme',)
     """
 
-    vocab_size: int | str | None = _option(
-        None, "The most tokens in all, or 'auto'. Default: 65,536, or the base's size if smaller."
-    )
-    max_subwords: int | None = _option(None, "The most new subwords. Default: as many as pay off.")
-    max_macros: int | None = _option(None, "The most multi-word tokens. Default: as many as pay off.")
-    prices: Prices = _option(Prices(), "A token's cost by role, such as 'assistant=30,system=0.1'.")  # noqa: RUF009
-    preset: str | None = _option(
-        None,
-        "'safe' (the default): what this much data can teach. 'distill': what a teacher can. 'max': most compression.",
-    )
-    min_examples: int | None = _option(None, "The fewest examples that a new token must occur in. Default: by preset.")
-    protect: str | Mapping[str, str] | None = _option(
-        None, "'auto', 'none', or kinds by key, such as 'intent=decision,value=copy'. Default: by preset."
-    )
-    method: str = _option("vocabx", f"One of {', '.join(METHODS)}; or {CONTROL}, to keep the base's, as a control.")
-    min_exposure: int | None = _option(
-        None, "For pruned_bpe: the uses below which a token is dropped. Default: 40% of the last merge's frequency."
-    )
-    seed: int = _option(0, "Chooses the examples that are held out for the report.")
-    vocabulary: str | os.PathLike[str] | None = _option(None, "A folder that `vocabx build` wrote, to use as it is.")  # noqa: RUF009
-    exclude: Sequence[str] = _option((), "A string that no new token may contain; may repeat.")
-    disabled_rules: Sequence[str] = _option((), "The name of an admission rule to switch off; may repeat.")
-    runtime: str | None = _option(None, "Does nothing now. Any model can be exported for llama.cpp.")
-    own_answers: bool | str = _option(
-        "auto", "Train in two stages, the second on the model's own answers: 'auto' (for prose), 'true' or 'false'."
-    )
-    learn_prompts: bool = _option(False, "Learn tokens from the system prompt and other fixed text of prompts too.")
-    response_marker: str | None = _option(
-        None, "What ends the prompt in a `text` column; '' if nothing does. Default: found in the data."
-    )
-    disabled_steps: Sequence[str] = _option((), f"One of {', '.join(TRAINING_STEPS)}, to switch off; may repeat.")
+    vocab_size: int | str | None = None
+    max_subwords: int | None = None
+    max_macros: int | None = None
+    prices: Prices = Prices()  # noqa: RUF009
+    preset: str | None = None
+    min_examples: int | None = None
+    protect: str | Mapping[str, str] | None = None
+    method: str = "vocabx"
+    min_exposure: int | None = None
+    seed: int = 0
+    vocabulary: str | os.PathLike[str] | None = None
+    exclude: Sequence[str] = ()
+    disabled_rules: Sequence[str] = ()
+    runtime: str | None = None
+    own_answers: bool | str = "auto"
+    learn_prompts: bool = False
+    response_marker: str | None = None
+    disabled_steps: Sequence[str] = ()
 
     @classmethod
     def resolve(cls, config: VocabXConfig | None, keywords: Mapping[str, Any]) -> VocabXConfig:
@@ -127,7 +114,7 @@ class VocabXConfig:
             raise VocabXError(f"config is a {type(config).__name__}. Pass a VocabXConfig, or the options as keywords.")
         for name in keywords:
             check_choice("option", name, [option.name for option in fields(cls)])
-        return replace(config or cls(), **keywords) if keywords else config or cls()
+        return replace(config or cls(), **keywords)
 
     def __post_init__(self) -> None:
         if self.vocab_size not in (None, "auto"):

@@ -14,9 +14,9 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
 from vocabx_hf import VocabXConfig
-from vocabx_hf.corpus.rendering.render import Renderer
+from vocabx_hf.corpus.rendering.render import Question, Renderer
 from vocabx_hf.exporters.gguf.modelfile import go_template
-from vocabx_hf.exporters.gguf.splitting import Prompt, choose_splitting, made_up_prompts
+from vocabx_hf.exporters.gguf.splitting import choose_splitting, made_up_prompts
 from vocabx_hf.tokenizer.loading import stored_report
 
 
@@ -177,7 +177,7 @@ def test_a_stored_tokenizer_with_literals_gives_every_text_llama_cpps_ids():
         *(text[: generator.randrange(len(text))] for text in texts),
         *(text[len(text) // 2 :] for text in texts),
     ]
-    prompts = [Prompt("".join(generator.choices(pieces, k=6)).replace("\0", ""), False) for _ in range(500)]
+    prompts = [Question("".join(generator.choices(pieces, k=6)).replace("\0", ""), False) for _ in range(500)]
     prompts += made_up_prompts(new)
     found, texts = choose_splitting(new, prompts, representative=False), [prompt.text for prompt in prompts]
     theirs = found.vocabulary.encode(texts, found.splitter, found.literals)

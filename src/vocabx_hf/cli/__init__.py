@@ -66,19 +66,18 @@ def main() -> None:
     try:
         with stage(f"vocabx {' '.join(sys.argv[1:2])}"):
             app()
-    except (VocabXError, OSError) as error:
-        print(f"Error: {error}", file=sys.stderr)
-        sys.exit(2)
     except Exception as error:
         advice = _advice_on(error)
-        if not advice:
+        if advice is None:
             raise
         print(f"Error: {advice}", file=sys.stderr)
         sys.exit(2)
 
 
 def _advice_on(error: Exception) -> str | None:
-    """For a machine that has run short. Torch and the Rust libraries each raise kinds of their own."""
+    """None for an error that a user cannot put right. Torch and the Rust libraries each raise kinds of their own."""
+    if isinstance(error, (VocabXError, OSError)):
+        return str(error)
     if isinstance(error, MemoryError):
         return "Memory ran out. Split the longest examples, or use a part of the data."
     if type(error).__name__ == "OutOfMemoryError":

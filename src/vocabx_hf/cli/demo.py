@@ -14,7 +14,7 @@ from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Annotated, Any
 
-import typer
+from typer import Exit, Option
 
 from vocabx_hf.cli.flags import AsJson, Output, Overwrite
 from vocabx_hf.cli.printing import print_result, print_tokens
@@ -32,16 +32,17 @@ _MARGIN = 10
 # One at a time, as a reader would try them. The control takes a few seconds for each.
 _N_TIMED = 6
 _SYSTEM = "Describe the Python signature as JSON."
+# Short signatures keep the answers short, and so the demo quick.
 _MAX_PARAMETERS = 4
 _MAX_LENGTH = 70
 
 
 def demo(
     output: Output = Path("vocabx-demo"),
-    model: Annotated[str, typer.Option(help="A Hub id or a folder.")] = MODEL,
-    rows: Annotated[int, typer.Option(min=10, max=1_000, help="How many examples to train on.")] = 480,
+    model: Annotated[str, Option(help="A Hub id or a folder.")] = MODEL,
+    rows: Annotated[int, Option(min=10, max=1_000, help="How many examples to train on.")] = 480,
     control: Annotated[
-        bool | None, typer.Option(help="Train a control too, into OUTPUT-control. Default: if ten minutes allow.")
+        bool | None, Option(help="Train a control too, into OUTPUT-control. Default: if ten minutes allow.")
     ] = None,
     overwrite: Overwrite = False,
     as_json: AsJson = False,
@@ -75,16 +76,16 @@ def demo(
         def learn(config: VocabXConfig) -> Vocabulary:
             return learn_vocabulary(Learner(BaseModel.load(base), config), training, held_out)
 
-        vocabulary, job, cap = (
+        vocabulary, job, limit = (
             learn(VocabXConfig()),
             Job(model, training, FinetuneConfig()),
             LengthLimit.of(base, held_out),
         )
         new = vocabulary.tokenizer
-        report, answers = adapt_model(job, lambda: vocabulary, draft, held_out, cap)
+        report, answers = adapt_model(job, lambda: vocabulary, draft, held_out, limit)
         if control or (control is None and time.monotonic() - start < _SECONDS_THAT_LEAVE_TIME):
             judged = HeldOut(held_out, range(len(held_out)))
-            judge_against_control(job, learn, draft, answers, judged, cap, Judging(margin=_MARGIN), output, overwrite)
+            judge_against_control(job, learn, draft, answers, judged, limit, Judging(margin=_MARGIN), output, overwrite)
             report = _with_timing(draft, control_folder(output), held_out)
         elif control is None:
             print("A control would take this machine past ten minutes, so there is no verdict. --control trains one.")
@@ -103,7 +104,7 @@ def demo(
     print_result(report, as_json)
     print(f"The model and its report are in {output}", file=sys.stderr)
     if report.is_worse:
-        raise typer.Exit(1)
+        raise Exit(1)
 
 
 def _with_timing(adapted: Path, control: Path, examples: list[Any]) -> Report:

@@ -12,30 +12,29 @@ from itertools import islice
 from pathlib import Path
 from typing import Annotated, Any
 
-import typer
+from typer import Option
 
 from vocabx_hf.errors import VocabXError
 from vocabx_hf.options import VocabXConfig
 from vocabx_hf.prices import Prices
 from vocabx_hf.progress import warn
-from vocabx_hf.registry import CONTROL
+from vocabx_hf.registry import CONTROL, METHODS
 from vocabx_hf.report.forecast import DEFAULT_GPU, GPUS, OWN_GPU, USUAL_CONCURRENCY, Gpu, Roofline, gpu_named
 
-Output = Annotated[Path, typer.Option("--output", "-o", help="The folder to write.")]
-Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace a trained model, or write among other files.")]
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else, on standard output.")]
-Epochs = Annotated[float, typer.Option(min=0, help="Passes over the data.")]
-LearningRate = Annotated[float | None, typer.Option(help="Default: by the model's size.")]
-BatchSize = Annotated[int, typer.Option(min=1)]
-MaxLength = Annotated[int, typer.Option(min=2, help="The most tokens in one example.")]
-LoraRank = Annotated[int, typer.Option(min=0, help="0 trains every weight.")]
-Margin = Annotated[float, typer.Option(min=0, help="The loss that is acceptable, in points.")]
+Output = Annotated[Path, Option("--output", "-o", help="The folder to write.")]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace a trained model, or write among other files.")]
+AsJson = Annotated[bool, Option("--json", help="Print JSON, and nothing else, on standard output.")]
+LearningRate = Annotated[float | None, Option(help="Default: by the model's size.")]
+BatchSize = Annotated[int, Option(min=1)]
+MaxLength = Annotated[int, Option(min=2, help="The most tokens in one example.")]
+LoraRank = Annotated[int, Option(min=0, help="0 trains every weight.")]
+Margin = Annotated[float, Option(min=0, help="The loss that is acceptable, in points.")]
 MetricName = Annotated[
     str | None,
-    typer.Option(help="A Hugging Face `evaluate` module, or package.module:function. Default: what fits the answers."),
+    Option(help="A Hugging Face `evaluate` module, or package.module:function. Default: what fits the answers."),
 ]
 QuoteExamples = Annotated[
-    bool, typer.Option("--quote-examples", help="Show in the report where the models disagree. Reports get published.")
+    bool, Option("--quote-examples", help="Show in the report where the models disagree. Reports get published.")
 ]
 
 _OPTION_TYPES: dict[str, Any] = {
@@ -46,6 +45,7 @@ _OPTION_TYPES: dict[str, Any] = {
 _FORECAST_PRICES = re.compile(r"forecast(?::([1-9]\d*))?")
 _NO_SHAPE = "does not give the model's sizes, which a forecast needs. Name a base model that has its config.json."
 _REQUIRED = inspect.Parameter.empty
+Command = Callable[..., None]
 _Flag = tuple[str, Any, Any, str]
 """(name, type, default, help)"""
 _DATA_FLAGS: list[_Flag] = [
@@ -60,14 +60,23 @@ _DATA_FLAGS: list[_Flag] = [
     ("skip_bad_rows", bool, False, "Count examples that cannot be read, and go on without them."),
 ]
 _SPLIT_HELP = "The split of a Hub or saved data set."
+
+
+def _option_flag(name: str) -> _Flag:
+    """An option's help is its entry in the docstring of `VocabXConfig`."""
+    entry = re.search(rf"(?m)^( +){name}: (.*(?:\n\1 .*)*)", VocabXConfig.__doc__ or "")
+    kind = _OPTION_TYPES.get(name, str)
+    words = " ".join(entry[2].split()) if entry else ""
+    if name == "method":
+        words += f" The methods: {', '.join(METHODS)}."
+    return name, kind | None, None, f"{words} May repeat." if kind == list[str] else words
+
+
 _BUILD_FLAGS: list[_Flag] = [
     ("model", str, _REQUIRED, "A Hub id or a folder."),
     ("data", str, _REQUIRED, "A file, a folder, a glob, or a Hub data set."),
     ("eval_data", str | None, None, "Examples to report on. Default: 2% of the data."),
-    *(
-        (option.name, _OPTION_TYPES.get(option.name, str) | None, None, option.metadata["help"])
-        for option in fields(VocabXConfig)
-    ),
+    *(_option_flag(option.name) for option in fields(VocabXConfig)),
     ("chat_template", Path | None, None, "A Jinja file to use in place of the tokenizer's template."),
     ("example", str | None, None, "A text for the report to show, split both ways."),
     ("gpu", str | None, None, f"For the forecast: {', '.join(GPUS)}, or {OWN_GPU}. Default: {DEFAULT_GPU}."),
@@ -154,11 +163,14 @@ class BuildRequest:
             n_image_tokens = image_tokens_per_example(load_processor(self.model), examples)
         eval_examples = eval_examples or self.eval_data
         vocabulary = learn_vocabulary(learner, examples, eval_examples, self.example, n_image_tokens=n_image_tokens)
-        self.note_skipped(vocabulary.report)
-        self.note_deployment(vocabulary.report)
+        self.add_to_report(vocabulary.report)
         return vocabulary
 
-    def note_deployment(self, report: Any) -> None:
+    def add_to_report(self, report: Any) -> None:
+        """Add the count of skipped examples, and what the flags say of the deployment."""
+        if self.n_skipped:
+            report.data["skipped"] = self.n_skipped
+            report.warnings.append(self.skipped_warning)
         if not self.deployment or report.options["method"] == CONTROL:
             return
         if not report.deployment:
@@ -172,11 +184,6 @@ class BuildRequest:
                 "a larger one, or give the figures of several together."
             )
 
-    def note_skipped(self, report: Any) -> None:
-        if self.n_skipped:
-            report.data["skipped"] = self.n_skipped
-            report.warnings.append(self.skipped_warning)
-
     @property
     def n_skipped(self) -> int:
         return sum(source.n_skipped for source in (self.data, self.eval_data) if source)
@@ -186,17 +193,14 @@ class BuildRequest:
         return f"Examples that could not be read, and were skipped: {self.n_skipped:,}."
 
 
-Command = Callable[..., None]
-
-
 def takes_build_request(command: Command) -> Command:
     """Give a command the shared flags in place of its first parameter, a `BuildRequest`."""
     return _with_flags(command, _BUILD_FLAGS, _request)
 
 
-def takes_data_reader(split: str) -> Callable[[Command], Command]:
-    """Give a command the flags for reading data in place of its first parameter, a `DataReader`."""
-    return functools.partial(_with_flags, flags=[*_DATA_FLAGS, ("split", str, split, _SPLIT_HELP)], gather=DataReader)
+def takes_data_reader(command: Command) -> Command:
+    """Give a command the flags for reading test data in place of its first parameter, a `DataReader`."""
+    return _with_flags(command, [*_DATA_FLAGS, ("split", str, "test", _SPLIT_HELP)], DataReader)
 
 
 def _with_flags(command: Command, flags: list[_Flag], gather: Callable[[dict[str, Any]], Any]) -> Command:
@@ -209,7 +213,7 @@ def _with_flags(command: Command, flags: list[_Flag], gather: Callable[[dict[str
             name,
             inspect.Parameter.KEYWORD_ONLY,
             default=default,
-            annotation=Annotated[kind, typer.Option(f"--{name.replace('_', '-')}", help=help)],
+            annotation=Annotated[kind, Option(f"--{name.replace('_', '-')}", help=help)],
         )
         for name, kind, default, help in flags
     ]
@@ -235,7 +239,10 @@ def _request(flags: dict[str, Any]) -> BuildRequest:
     config = VocabXConfig(**options)
 
     reader = DataReader(flags)
-    template = flags["chat_template"] and _template(flags["chat_template"])
+    try:
+        template = flags["chat_template"] and flags["chat_template"].read_text(encoding="utf-8-sig")
+    except UnicodeError as error:
+        raise VocabXError(f"The chat template {flags['chat_template']} is not UTF-8. Save it as UTF-8.") from error
     request = BuildRequest(flags["model"], None, None, config, frozenset(options), template, flags["example"])
     request.data = reader.source(flags["data"], renderer=request.renderer)
     if flags["eval_data"] is not None:
@@ -268,13 +275,6 @@ def _gpu(text: str) -> Gpu:
         if all(0 < figure < math.inf for figure in figures.values()):
             return Gpu("GPU", **figures)
     raise VocabXError(f"--gpu {text!r} cannot be read. Give {OWN_GPU}, each above 0. The memory may be left out.")
-
-
-def _template(path: Path) -> str:
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except UnicodeError as error:
-        raise VocabXError(f"The chat template {path} is not UTF-8. Save it as UTF-8.") from error
 
 
 def _pairs(flag: str, text: str) -> dict[str, Any]:

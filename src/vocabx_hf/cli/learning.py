@@ -7,7 +7,7 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Annotated
 
-import typer
+from typer import Exit, Option
 
 from vocabx_hf.cli.flags import AsJson, BuildRequest, Output, Overwrite, takes_build_request
 from vocabx_hf.cli.printing import print_result, print_table, print_tables, print_tokens, print_warnings
@@ -22,16 +22,16 @@ from vocabx_hf.report import Report, change, saving, visible
 _SHOWN_CHARACTERS = 110
 # Of each kind. --details lists them all.
 _N_KEYS_NAMED = 4
-Plot = Annotated[Path, typer.Option("--plot", help="The SVG file to draw the plot in.")]
+Plot = Annotated[Path, Option("--plot", help="The SVG file to draw the plot in.")]
 _MARK = "Drawn by vocabx compare"
 
 
 @takes_build_request
 def analyze(
     request: BuildRequest,
-    details: Annotated[bool, typer.Option("--details", help="Print every table of the report.")] = False,
+    details: Annotated[bool, Option("--details", help="Print every table of the report.")] = False,
     fail_below: Annotated[
-        float | None, typer.Option(min=0, max=100, help="Exit 1 if under this percentage of answer tokens is saved.")
+        float | None, Option(min=0, max=100, help="Exit 1 if under this percentage of answer tokens is saved.")
     ] = None,
     as_json: AsJson = False,
 ) -> None:
@@ -50,7 +50,7 @@ def analyze(
     saved = 100 * saving(report.written_tokens)
     if fail_below is not None and saved < fail_below:
         print(f"The saving, {saved:.1f}%, is below {fail_below:g}%.", file=sys.stderr)
-        raise typer.Exit(1)
+        raise Exit(1)
 
 
 def _drift(request: BuildRequest, needs_saving: bool) -> Report | None:
@@ -67,8 +67,7 @@ def _drift(request: BuildRequest, needs_saving: bool) -> Report | None:
     report.warnings = []  # They are about the data that it was learnt from.
     quoting = measure_drift(report, load_tokenizer(request.model), request.data)
     report.warnings += quoting
-    request.note_skipped(report)
-    request.note_deployment(report)
+    request.add_to_report(report)
     if needs_saving and not is_of_new_data(report):
         raise VocabXError(
             f"The base of {request.model} is not at hand, and its method keeps none of the base's merges, so the "

@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
-import typer
+from typer import Exit, Option
 
 from vocabx_hf.cli.flags import AsJson, DataReader, Margin, MetricName, QuoteExamples, takes_data_reader
 from vocabx_hf.cli.printing import print_table, print_verdict
@@ -18,32 +18,31 @@ from vocabx_hf.folders.writing import lock_output
 from vocabx_hf.measure.backends import Engine, Workload
 from vocabx_hf.options import DEFAULT_MARGIN
 from vocabx_hf.progress import warn
+from vocabx_hf.publish.tables import miscount_warning, serving_table
 from vocabx_hf.report import PASSING, Report, sections
 from vocabx_hf.report.forecast import ServingPrice
 
-Address = Annotated[str | None, typer.Option(help="An OpenAI-compatible server. Its key is read from VOCABX_API_KEY.")]
 
-
-@takes_data_reader(split="test")
+@takes_data_reader
 def evaluate(
     reader: DataReader,
-    adapted: Annotated[str, typer.Option(help="The adapted folder. The verdict goes into its report.")],
-    control: Annotated[str | None, typer.Option(help="A plain fine-tune: a folder or a Hub id.")] = None,
-    data: Annotated[str | None, typer.Option(help="Examples with answers, that neither model trained on.")] = None,
+    adapted: Annotated[str, Option(help="The adapted folder. The verdict goes into its report.")],
+    control: Annotated[str | None, Option(help="A plain fine-tune: a folder or a Hub id.")] = None,
+    data: Annotated[str | None, Option(help="Examples with answers, that neither model trained on.")] = None,
     metric: MetricName = None,
     margin: Margin = DEFAULT_MARGIN,
     rejudge: Annotated[
-        bool, typer.Option("--rejudge", help="Judge the saved answers again, in place of --control and --data.")
+        bool, Option("--rejudge", help="Judge the saved answers again, in place of --control and --data.")
     ] = False,
     replace: Annotated[
-        bool, typer.Option("--replace", help="Replace a verdict that the folder holds on other data.")
+        bool, Option("--replace", help="Replace a verdict that the folder holds on other data.")
     ] = False,
     max_new_tokens: Annotated[
-        int | None, typer.Option(min=1, help="In the control's tokens. Default: twice the longest reference.")
+        int | None, Option(min=1, help="In the control's tokens. Default: twice the longest reference.")
     ] = None,
     quote_examples: QuoteExamples = False,
     answers: Annotated[
-        Path | None, typer.Option(help="Where the answers are saved. Default: beside the adapted folder.")
+        Path | None, Option(help="Where the answers are saved. Default: beside the adapted folder.")
     ] = None,
     as_json: AsJson = False,
 ) -> None:
@@ -71,39 +70,32 @@ def evaluate(
         report = stored_report(adapted) if Path(adapted).is_dir() else None
         print_verdict(result, report if report and report.evaluation == result else None)
     if result["verdict"] not in PASSING:
-        raise typer.Exit(1)
+        raise Exit(1)
 
 
-@takes_data_reader(split="test")
+@takes_data_reader
 def bench(
     reader: DataReader,
-    base: Annotated[
-        str,
-        typer.Option("--control", help="The control fine-tune: a folder, a Hub id, or its name on the server."),
-    ],
-    adapted: Annotated[Path, typer.Option(help="The adapted folder. The results go into its report.")],
-    data: Annotated[str, typer.Option(help="Examples with answers, that neither model trained on.")],
-    backend: Annotated[str | None, typer.Option(help="transformers (the default), vllm, or server with --url.")] = None,
-    batch_size: Annotated[
-        list[int] | None, typer.Option(min=1, help="Requests at once; may repeat. Default: 1.")
-    ] = None,
-    requests: Annotated[int, typer.Option(min=1, help="Requests in each repeat.")] = 32,
-    repeats: Annotated[int, typer.Option(min=1)] = 3,
-    price_per_hour: Annotated[float | None, typer.Option(min=0, help="What the hardware costs.")] = None,
-    requests_per_day: Annotated[int | None, typer.Option(min=1, help="Your traffic, for the monthly saving.")] = None,
+    control: Annotated[str, Option(help="The control fine-tune: a folder, a Hub id, or its name on the server.")],
+    adapted: Annotated[Path, Option(help="The adapted folder. The results go into its report.")],
+    data: Annotated[str, Option(help="Examples with answers, that neither model trained on.")],
+    backend: Annotated[str | None, Option(help="transformers (the default), vllm, or server with --url.")] = None,
+    batch_size: Annotated[list[int] | None, Option(min=1, help="Requests at once; may repeat. Default: 1.")] = None,
+    requests: Annotated[int, Option(min=1, help="Requests in each repeat.")] = 32,
+    repeats: Annotated[int, Option(min=1)] = 3,
+    price_per_hour: Annotated[float | None, Option(min=0, help="What the hardware costs.")] = None,
+    requests_per_day: Annotated[int | None, Option(min=1, help="Your traffic, for the monthly saving.")] = None,
     training_hours: Annotated[
-        float | None, typer.Option(min=0, help="What the fine-tune took, if not the time in its report.")
+        float | None, Option(min=0, help="What the fine-tune took, if not the time in its report.")
     ] = None,
-    max_tokens: Annotated[int | None, typer.Option(min=1, help="Default: well above each expected answer.")] = None,
-    speculate: Annotated[bool, typer.Option("--speculate", help="N-gram speculation, for both models.")] = False,
-    prefix_caching: Annotated[bool, typer.Option(help="For the vllm back end.")] = True,
-    url: Address = None,
-    base_url: Annotated[
-        str | None, typer.Option("--control-url", help="The control's server, if it is another.")
-    ] = None,
-    served_name: Annotated[str | None, typer.Option(help="The adapted model's name on the server.")] = None,
-    timeout: Annotated[float, typer.Option(min=0.01, help="Seconds to wait for a server's answer.")] = 300,
-    label: Annotated[str, typer.Option(help="Keeps this run apart from others with its settings.")] = "",
+    max_tokens: Annotated[int | None, Option(min=1, help="Default: well above each expected answer.")] = None,
+    speculate: Annotated[bool, Option("--speculate", help="N-gram speculation, for both models.")] = False,
+    prefix_caching: Annotated[bool, Option(help="For the vllm back end.")] = True,
+    url: Annotated[str | None, Option(help="An OpenAI-compatible server. Its key is read from VOCABX_API_KEY.")] = None,
+    control_url: Annotated[str | None, Option(help="The control's server, if it is another.")] = None,
+    served_name: Annotated[str | None, Option(help="The adapted model's name on the server.")] = None,
+    timeout: Annotated[float, Option(min=0.01, help="Seconds to wait for a server's answer.")] = 300,
+    label: Annotated[str, Option(help="Keeps this run apart from others with its settings.")] = "",
     as_json: AsJson = False,
 ) -> None:
     """Measure time, cost and quality beside a control, and fit the prices of tokens."""
@@ -114,28 +106,28 @@ def bench(
     from vocabx_hf.tokenizer.loading import context_of, load_processor, tokenizer_of
 
     sizes = batch_size or [1]
-    engine = replace(_engine(backend, url or base_url, speculate, prefix_caching, max(sizes)), label=label)
+    engine = replace(_engine(backend, url or control_url, speculate, prefix_caching, max(sizes)), label=label)
     if not adapted.is_dir():
         raise VocabXError(f"{adapted} is not a folder. Give --adapted the adapted model's.")
     report = current_report(str(adapted))
-    tariff = _tariff(price_per_hour, requests_per_day, training_hours, report)
+    price = _serving_price(price_per_hour, requests_per_day, training_hours, report)
     tokenizer = tokenizer_of(load_processor(str(adapted)))
     cases = make_cases(reader.read(data), tokenizer, max_tokens)
     n_sent = sum(repeats * size * math.ceil(requests / size) for size in sizes)
     workload = Workload([case.request for case in cases[:n_sent]], max(sizes))
     special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
-    is_baseline = _is_adapted(base)
+    is_baseline = _is_adapted(control)
     if is_baseline:
         warn("the folder's report is left as it was: both models are adapted, so neither is a control.")
+    key = os.environ.get("VOCABX_API_KEY")
     results = []
     with ExitStack() as stack:
         stack.enter_context(lock_output(adapted))
         backends: dict[str, Any] = {}
         for role, name, address, flag in (
-            ("control", base, base_url or url, "--control"),
-            ("adapted", served_name or str(adapted), url or base_url, "--served-name"),
+            ("control", control, control_url or url, "--control"),
+            ("adapted", served_name or str(adapted), url or control_url, "--served-name"),
         ):
-            key = os.environ.get("VOCABX_API_KEY")
             made = ServerBackend(address, name, key, timeout, flag) if address else Worker(name, engine, workload)
             backends[role] = stack.enter_context(closing(made))
         for size in sizes:
@@ -144,12 +136,16 @@ def bench(
                 run.run(fit_prices=not speculate, context=context_of(str(adapted)))
             finally:
                 if run.turns:
-                    results.append(run.summary(report, engine, tariff))
+                    results.append(run.summary(report, engine, price))
                     _store(None if is_baseline else report, results[-1], adapted)
             # The next size goes on to examples that no cache has seen.
             n_used = len(run.turns) * size % len(cases)
             cases = cases[n_used:] + cases[:n_used]
-    _print(results, as_json, "baseline" if is_baseline else "control")
+    if as_json:
+        print(json.dumps(results, indent=2))
+    else:
+        for result in results:
+            print_table(serving_table(result, "baseline" if is_baseline else "control"))
 
 
 def _is_adapted(name: str) -> bool:
@@ -171,7 +167,7 @@ def _engine(backend: str | None, url: str | None, speculate: bool, prefix_cachin
     return Engine(backend, speculate, prefix_caching if backend == "vllm" else None)
 
 
-def _tariff(
+def _serving_price(
     price: float | None, requests_per_day: int | None, hours: float | None, report: Report | None
 ) -> ServingPrice:
     if (requests_per_day or hours is not None) and not (price and requests_per_day):
@@ -185,7 +181,6 @@ def _tariff(
 
 def _store(report: Report | None, result: sections.Serving, folder: Path) -> None:
     from vocabx_hf.publish.rendering import update_report
-    from vocabx_hf.publish.tables import miscount_warning
 
     if report:
         report.add_serving(result)
@@ -194,13 +189,3 @@ def _store(report: Report | None, result: sections.Serving, folder: Path) -> Non
         print(f"Warning: {warning}", file=sys.stderr)
     if report and not result["finished"]:
         print(f"The {result['data']} that had finished are kept in the report of {folder}.", file=sys.stderr)
-
-
-def _print(results: list[sections.Serving], as_json: bool, other: str) -> None:
-    from vocabx_hf.publish.tables import serving_table
-
-    if as_json:
-        print(json.dumps(results, indent=2))
-    else:
-        for result in results:
-            print_table(serving_table(result, other))

@@ -4,6 +4,11 @@ import json
 import sys
 from collections.abc import Sequence
 
+import rich.box
+import rich.table
+from rich.console import Console
+from rich.text import Text
+
 from vocabx_hf.publish.outline import headlines, tables
 from vocabx_hf.publish.tables import Table, evaluation_tables, verdict_sentence
 from vocabx_hf.report import Report, printable, sections
@@ -40,11 +45,6 @@ def print_tables(report: Report) -> None:
 
 
 def print_table(table: Table) -> None:
-    import rich.box
-    import rich.table
-    from rich.console import Console
-    from rich.text import Text
-
     shown = rich.table.Table(box=rich.box.SIMPLE_HEAD, collapse_padding=True, pad_edge=False, show_edge=False)
     for i, name in enumerate(table.header):
         shown.add_column(name, justify="right" if table.is_numeric(i) else "left", overflow="fold")
@@ -55,16 +55,10 @@ def print_table(table: Table) -> None:
 
 def print_tokens(label: str, tokens: Sequence[str], n_shown: int | None = None) -> None:
     """Tokens in alternating colours, or between bars where there is no colour."""
-    from rich.console import Console
-    from rich.text import Text
-
     console = Console(highlight=False)
     pieces = [Text(printable(token), style=_COLOURS[i % len(_COLOURS)]) for i, token in enumerate(tokens[:n_shown])]
-    pieces += [Text("…")] * (len(pieces) < len(tokens))
+    if len(pieces) < len(tokens):
+        pieces.append(Text("…"))
     joint = Text("" if console.color_system and not console.no_color else "│")
-    console.print(
-        Text(f"{label}, {len(tokens)} token{'s' * (len(tokens) != 1)}:", style="bold"),
-        joint.join(pieces),
-        sep="\n",
-        soft_wrap=True,
-    )
+    heading = Text(f"{label}, {len(tokens)} token{'' if len(tokens) == 1 else 's'}:", style="bold")
+    console.print(heading, joint.join(pieces), sep="\n", soft_wrap=True)

@@ -7,16 +7,14 @@ from importlib import import_module
 from pathlib import Path
 from typing import Annotated
 
-import typer
+from typer import Argument, Exit, Option
 
 from vocabx_hf.cli.flags import AsJson, DataReader, takes_data_reader
 from vocabx_hf.errors import VocabXError, needs_train_extra
 from vocabx_hf.registry import EXPORT_FORMATS
 
 
-def verify(
-    folder: Annotated[Path, typer.Argument(help="A folder that vocabx wrote.")], as_json: AsJson = False
-) -> None:
+def verify(folder: Annotated[Path, Argument(help="A folder that vocabx wrote.")], as_json: AsJson = False) -> None:
     """Reload a folder through the stock loaders and check its invariants. Exits 1 if any fails."""
     from vocabx_hf.publish.verify import verify_folder
 
@@ -29,12 +27,12 @@ def verify(
             verdict = "FAIL" if outcome.faults else "ok" if outcome.applies else "n/a"
             print(f"{verdict:4}  {outcome.number}. {outcome.invariant}", *outcome.faults, sep="\n         ")
     if not sound:
-        raise typer.Exit(1)
+        raise Exit(1)
 
 
 def repair(
-    folder: Annotated[Path, typer.Argument(help="A model that another tool saved.")],
-    source: Annotated[str, typer.Option("--from", help="The adapted folder or Hub repo that it began as.")],
+    folder: Annotated[Path, Argument(help="A model that another tool saved.")],
+    source: Annotated[str, Option("--from", help="The adapted folder or Hub repo that it began as.")],
 ) -> None:
     """Give a model that another tool saved its tokenizer files and its report back, and verify it."""
     with needs_train_extra("`vocabx repair`"):
@@ -44,18 +42,18 @@ def repair(
     print(f"{folder} is sound.", file=sys.stderr)
 
 
-@takes_data_reader(split="test")
+@takes_data_reader
 def export(
     reader: DataReader,
-    folder: Annotated[Path, typer.Argument(help="A folder that vocabx wrote.")],
-    format: Annotated[str, typer.Option(help=f"One of: {', '.join(EXPORT_FORMATS)}.")],
-    output: Annotated[Path, typer.Option("--output", "-o", help="The file or folder to write.")],
-    base: Annotated[str | None, typer.Option(help="An adapter's base model, if not the one that it names.")] = None,
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace what is there.")] = False,
-    dtype: Annotated[str | None, typer.Option(help="For gguf: f16 (the default) or q8_0.")] = None,
-    data: Annotated[str | None, typer.Option(help="For gguf: examples whose prompts must keep their ids.")] = None,
+    folder: Annotated[Path, Argument(help="A folder that vocabx wrote.")],
+    format: Annotated[str, Option(help=f"One of: {', '.join(EXPORT_FORMATS)}.")],
+    output: Annotated[Path, Option("--output", "-o", help="The file or folder to write.")],
+    base: Annotated[str | None, Option(help="An adapter's base model, if not the one that it names.")] = None,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace what is there.")] = False,
+    dtype: Annotated[str | None, Option(help="For gguf: f16 (the default) or q8_0.")] = None,
+    data: Annotated[str | None, Option(help="For gguf: examples whose prompts must keep their ids.")] = None,
     allow_mismatch: Annotated[
-        bool, typer.Option("--allow-mismatch", help="For gguf: write the file even if some do not.")
+        bool, Option("--allow-mismatch", help="For gguf: write the file even if some do not.")
     ] = False,
 ) -> None:
     """Write a trained model in another form."""
@@ -74,12 +72,12 @@ def export(
 
 
 def push(
-    folder: Annotated[Path, typer.Argument(help="A folder that vocabx wrote.")],
-    repo_id: Annotated[str, typer.Argument(help="NAME or OWNER/NAME on the Hub.")],
-    public: Annotated[bool, typer.Option("--public/--private", help="Who can see a new repo.")] = False,
-    revision: Annotated[str | None, typer.Option(help="The branch to commit to.")] = None,
+    folder: Annotated[Path, Argument(help="A folder that vocabx wrote.")],
+    repo_id: Annotated[str, Argument(help="NAME or OWNER/NAME on the Hub.")],
+    public: Annotated[bool, Option("--public/--private", help="Who can see a new repo.")] = False,
+    revision: Annotated[str | None, Option(help="The branch to commit to.")] = None,
     allow_worse: Annotated[
-        bool, typer.Option("--allow-worse", "--force", help="Push even a model that was judged worse than its control.")
+        bool, Option("--allow-worse", "--force", help="Push even a model that was judged worse than its control.")
     ] = False,
     as_json: AsJson = False,
 ) -> None:

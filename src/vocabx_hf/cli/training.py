@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
-import typer
+from typer import Context, Exit, Option
 
 from vocabx_hf.cli import flags
 from vocabx_hf.cli.printing import print_result
@@ -26,24 +26,22 @@ from vocabx_hf.report import PASSING
 def adapt(
     request: flags.BuildRequest,
     output: flags.Output,
-    epochs: Annotated[
-        float, typer.Option(min=0, help="0 swaps the vocabulary and does not train.")
-    ] = FinetuneConfig.epochs,
+    epochs: Annotated[float, Option(min=0, help="0 swaps the vocabulary and does not train.")] = FinetuneConfig.epochs,
     learning_rate: flags.LearningRate = None,
     batch_size: flags.BatchSize = FinetuneConfig.batch_size,
     max_length: flags.MaxLength = FinetuneConfig.max_length,
     lora_rank: flags.LoraRank = FinetuneConfig.lora_rank,
     load_in_4bit: Annotated[
-        bool, typer.Option("--load-in-4bit", help="Train with QLoRA, at rank 16 unless --lora-rank says otherwise.")
+        bool, Option("--load-in-4bit", help="Train with QLoRA, at rank 16 unless --lora-rank says otherwise.")
     ] = False,
     control: Annotated[
-        bool, typer.Option("--control", help="Train a control too, into OUTPUT-control, and end in a verdict.")
+        bool, Option("--control", help="Train a control too, into OUTPUT-control, and end in a verdict.")
     ] = False,
     prompts: Annotated[
-        str | None, typer.Option(help="A file of more prompts, such as logs, for the model to answer itself.")
+        str | None, Option(help="A file of more prompts, such as logs, for the model to answer itself.")
     ] = None,
     report_to: Annotated[
-        list[str] | None, typer.Option(help="Where the trainer logs, such as wandb or tensorboard; may repeat.")
+        list[str] | None, Option(help="Where the trainer logs, such as wandb or tensorboard; may repeat.")
     ] = None,
     metric: flags.MetricName = None,
     margin: flags.Margin = DEFAULT_MARGIN,
@@ -69,7 +67,8 @@ def adapt(
         epochs, learning_rate, batch_size, max_length, lora_rank, request.config.seed, report_to or ()
     )
     with redirect_stdout(sys.stderr), staged_output(output, overwrite) as draft:
-        examples, given = list(request.data), request.eval_data and list(request.eval_data)
+        examples = list(request.data)
+        validation = request.eval_data and list(request.eval_data)
         with needs_train_extra("`vocabx adapt`"):
             from vocabx_hf.corpus.seen import SeenPrompts
             from vocabx_hf.measure.evaluation import Judging
@@ -86,35 +85,35 @@ def adapt(
             from vocabx_hf.training.stages.plan import for_given_answers
 
         judging = Judging.of(metric, margin, quote_examples)
-        if control and not given:
-            examples, given = split_by_prompt(examples, recipe.seed)
-        seen = SeenPrompts.load(request.model) | SeenPrompts.of(examples if given else (), request.renderer())
-        held_out = HeldOut.of(given, seen, request.renderer()) if control else None
-        plan = _plan(request, examples, given or (), prompts, output, judging, max_length) if epochs else None
+        if control and not validation:
+            examples, validation = split_by_prompt(examples, recipe.seed)
+        seen = SeenPrompts.load(request.model) | SeenPrompts.of(examples if validation else (), request.renderer())
+        held_out = HeldOut.of(validation, seen, request.renderer()) if control else None
+        plan = _plan(request, examples, validation or (), prompts, output, judging, max_length) if epochs else None
         if control and not plan:  # A first stage finds a place of its own.
             check_writable(control_folder(output), overwrite)
         config = request.config.for_a_control() if plan else for_given_answers(request.config)
-        learn = partial(request.learn, examples, given)
+        learn = partial(request.learn, examples, validation)
 
         settings = identity_of(request.model), request.config, request.chat_template, recipe, load_in_4bit, examples
         with checkpoint_folder(output, *settings, prompts) as checkpoints:
             job = Job(request.model, examples, recipe, load_in_4bit, request.config.disabled_steps, plan, checkpoints)
             if held_out and not plan:
-                cap = LengthLimit.of(request.base.tokenizer, held_out.turns)
-                report, answers = adapt_model(job, partial(learn, config), draft, held_out.turns, cap)
+                limit = LengthLimit.of(request.base.tokenizer, held_out.turns)
+                report, answers = adapt_model(job, partial(learn, config), draft, held_out.turns, limit)
                 report.evaluation = judge_against_control(
-                    job, learn, draft, answers, held_out, cap, judging, output, overwrite
+                    job, learn, draft, answers, held_out, limit, judging, output, overwrite
                 )
                 print(f"The control is in {control_folder(output)}")
             else:  # A first stage is the control, and the trainer judges against it.
-                unseen = [example for example in given or () if not seen.has_prompt(example)]
+                unseen = [example for example in validation or () if not seen.has_prompt(example)]
                 report, _ = adapt_model(job, partial(learn, config), draft, unseen)
         place = set_beside(draft, output, "worse") if would_displace_better(report, output) else output
 
     print(f"The {'' if epochs else 'untrained '}model and its report are in {place}", file=sys.stderr)
     print_result(report, as_json)
     if report.is_worse:
-        raise typer.Exit(1)
+        raise Exit(1)
 
 
 def _plan(
@@ -144,24 +143,24 @@ def _plan(
 def distill(
     request: flags.BuildRequest,
     output: flags.Output,
-    max_new_tokens: Annotated[int, typer.Option(min=1, help="The most tokens in one of the teacher's answers.")] = 512,
-    samples: Annotated[int, typer.Option(min=0, help="More answers to sample from the teacher, for each prompt.")] = 0,
+    max_new_tokens: Annotated[int, Option(min=1, help="The most tokens in one of the teacher's answers.")] = 512,
+    samples: Annotated[int, Option(min=0, help="More answers to sample from the teacher, for each prompt.")] = 0,
     margin: Annotated[
-        float | None, typer.Option(min=0, help="Try smaller vocabularies until the loss is within this many points.")
+        float | None, Option(min=0, help="Try smaller vocabularies until the loss is within this many points.")
     ] = None,
-    attempts: Annotated[int, typer.Option(min=1, help="With --margin, the most vocabularies to train.")] = 3,
+    attempts: Annotated[int, Option(min=1, help="With --margin, the most vocabularies to train.")] = 3,
     metric: flags.MetricName = None,
     quote_examples: flags.QuoteExamples = False,
-    epochs: flags.Epochs = 2,
+    epochs: Annotated[float, Option(min=0, help="Passes over the data.")] = 2,
     learning_rate: flags.LearningRate = None,
     batch_size: flags.BatchSize = FinetuneConfig.batch_size,
     max_length: flags.MaxLength = FinetuneConfig.max_length,
     lora_rank: flags.LoraRank = FinetuneConfig.lora_rank,
     plain_prompts: Annotated[
-        bool, typer.Option("--plain-prompts", help="Ask a teacher that has a chat template without it.")
+        bool, Option("--plain-prompts", help="Ask a teacher that has a chat template without it.")
     ] = False,
     backend: Annotated[
-        str | None, typer.Option(help="What the teacher answers on: transformers or vllm. Default: vllm if installed.")
+        str | None, Option(help="What the teacher answers on: transformers or vllm. Default: vllm if installed.")
     ] = None,
     overwrite: flags.Overwrite = False,
     as_json: flags.AsJson = False,
@@ -201,9 +200,9 @@ def distill(
     print(f"The model and its report are in {place}", file=sys.stderr)
     if margin is not None and report.evaluation and report.evaluation["verdict"] not in PASSING:
         print(f"No vocabulary passed at a margin of {margin:g}. That folder holds the best.", file=sys.stderr)
-        raise typer.Exit(1)
+        raise Exit(1)
     if report.is_worse:
-        raise typer.Exit(1)
+        raise Exit(1)
 
 
 def _move_earlier_work(output: Path) -> None:
@@ -225,7 +224,7 @@ def _check_not_bare(examples: Sequence[Any], marker: re.Pattern[str]) -> None:
         )
 
 
-def sft(context: typer.Context) -> None:
+def sft(context: Context) -> None:
     """Run a `trl sft` command line or YAML file, with the callback added."""
     with needs_train_extra("`vocabx sft`"):
         from vocabx_hf.training.recipes.sft_script import launch

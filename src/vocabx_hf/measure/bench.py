@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -14,7 +15,7 @@ from vocabx_hf.corpus.examples import Chat, Example
 from vocabx_hf.corpus.rendering.render import Renderer
 from vocabx_hf.errors import VocabXError
 from vocabx_hf.hints import FastTokenizer
-from vocabx_hf.measure.backends import Backend, Batch, Engine, Request
+from vocabx_hf.measure.backends import Backend, Batch, Completion, Engine, Request
 from vocabx_hf.measure.price_fit import fit_seconds, probe
 from vocabx_hf.measure.scoring import Answer, score
 from vocabx_hf.prices import Prices, cost, head_factor
@@ -80,7 +81,7 @@ class Bench:
     def run(self, fit_prices: bool, context: int | None = None) -> None:
         for backend in self.backends.values():
             backend.run(probe(self.batch_size, 32, 4))
-        n_batches = -(-self.n_requests // self.batch_size)
+        n_batches = math.ceil(self.n_requests / self.batch_size)
         n_turns = n_batches * self.n_repeats
         for turn in track(range(n_turns), f"Timing at batch size {self.batch_size}", n_turns):
             # Each repeat takes new examples while there are any: a cache would remember whole prompts.
@@ -101,12 +102,12 @@ class Bench:
             if len(latest) >= 3 and all(completion.outcome == "failed" for completion in latest):
                 raise VocabXError(f"Every recent request to the {name} model failed. {latest[-1].text}")
 
-    def _completions(self, name: str) -> list[Any]:
+    def _completions(self, name: str) -> list[Completion]:
         return [completion for _, _, batches in self.turns for completion in batches[name].completions]
 
-    def summary(self, report: Report | None, engine: Engine, tariff: ServingPrice | None) -> sections.Serving:
-        n_sent, tariff = len(self.turns) * self.batch_size, tariff or ServingPrice()
-        prices, price_per_hour = self._prices(report), tariff.price_per_hour
+    def summary(self, report: Report | None, engine: Engine, price: ServingPrice | None) -> sections.Serving:
+        n_sent, price = len(self.turns) * self.batch_size, price or ServingPrice()
+        prices, price_per_hour = self._prices(report), price.price_per_hour
         keys = report.decision_keys if report else []
         result: sections.Serving = {
             "basis": "measured",
@@ -129,13 +130,10 @@ class Bench:
             completion.outcome != "failed" and case.n_prompt_tokens not in (None, completion.n_prompt_tokens)
             for case, completion in zip(self._cases(), self._completions("adapted"), strict=True)
         )
-        control_seconds = sum(batches["control"].seconds for _, _, batches in self.turns) / n_sent
-        if (
-            self.finished
-            and (saved := result["time_saved"])
-            and (money := tariff.money(control_seconds, saved["median"]))
-        ):
-            result["money"] = money
+        if self.finished and result["time_saved"]:
+            control_seconds = sum(batches["control"].seconds for _, _, batches in self.turns) / n_sent
+            if money := price.money(control_seconds, result["time_saved"]["median"]):
+                result["money"] = money
         return result
 
     def _cases(self) -> list[Case]:
@@ -214,7 +212,7 @@ class Bench:
         )
 
 
-def _n_cached(completions: list[Any]) -> int | None:
+def _n_cached(completions: list[Completion]) -> int | None:
     """None if no reply had a count. A server that does count may leave out a zero."""
     counts = [c.n_cached_tokens for c in completions if c.n_cached_tokens is not None]
     return sum(counts) if counts else None

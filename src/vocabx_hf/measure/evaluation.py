@@ -102,10 +102,10 @@ def evaluate(
     examples = Source(os.fspath(data), split="test") if isinstance(data, (str, os.PathLike)) else data
     seen = SeenPrompts.load(control) | SeenPrompts.load(adapted)
     held_out = HeldOut.of(examples, seen, Renderer(load_tokenizer(adapted)))
-    cap = LengthLimit.of(base, held_out.turns, max_new_tokens)
+    limit = LengthLimit.of(base, held_out.turns, max_new_tokens)
     with lock_output(Path(adapted)):
         report = current_report(adapted)
-        answers = [answers_of(name, held_out.turns, cap) for name in (control, adapted)]
+        answers = [answers_of(name, held_out.turns, limit) for name in (control, adapted)]
         pairs = _paired(adapted, report, held_out, answers, "baseline" if is_adapted(base) else "control")
         if not answers_file and _why_apart(pairs, report, replace):
             answers_path = answers_path.with_stem(f"{answers_path.stem}-{Path(control).name}-{pairs.data_digest[:8]}")
@@ -144,12 +144,12 @@ def _answers_path(adapted: str) -> Path:
     return work_folder(Path(adapted) if Path(adapted).is_dir() else Path(Path(adapted).name)) / ANSWERS_FILE
 
 
-def answers_of(name: str, turns: Sequence[Example], cap: LengthLimit) -> list[Answer]:
+def answers_of(name: str, turns: Sequence[Example], limit: LengthLimit) -> list[Answer]:
     """The model is let go afterwards, so that two are never in memory at once."""
     has_images = any(turn.images for turn in turns)
     with stage(f"Answering with {Path(name).name}"):
         processor = load_processor(name) if has_images else load_tokenizer(name)
-        answers = generate_answers(load_for_answering(name), processor, turns, cap)
+        answers = generate_answers(load_for_answering(name), processor, turns, limit)
     release_memory()
     return answers
 
@@ -157,14 +157,14 @@ def answers_of(name: str, turns: Sequence[Example], cap: LengthLimit) -> list[An
 def compare(
     adapted: str,
     held_out: HeldOut,
-    theirs: Sequence[Answer],
-    ours: Sequence[Answer],
+    control_answers: Sequence[Answer],
+    adapted_answers: Sequence[Answer],
     judging: Judging,
     answers_path: Path,
 ) -> sections.Evaluation:
     """Score the control's answers and the adapted model's, save them, and put the verdict in the folder's report."""
     report = current_report(adapted)
-    pairs = _paired(adapted, report, held_out, [theirs, ours], "control")
+    pairs = _paired(adapted, report, held_out, [control_answers, adapted_answers], "control")
     return _judge_and_store(Path(adapted), report, pairs, judging, answers_path, replace=True)
 
 

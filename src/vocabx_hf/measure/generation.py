@@ -62,13 +62,13 @@ class LengthLimit:
         return answer if len(ends) < self.n_tokens else replace(answer, text=answer.text[: ends[-1]], stopped=False)
 
 
-def generate_answers(model: Model, processor: Processor, turns: Sequence[Example], cap: LengthLimit) -> list[Answer]:
+def generate_answers(model: Model, processor: Processor, turns: Sequence[Example], limit: LengthLimit) -> list[Answer]:
     """Each turn's own answer, beside the model's greedy one."""
     tokenizer = tokenizer_of(processor)
     questions = list(map(Renderer(tokenizer).question, turns))
-    answers = complete(model, processor, questions, cap.room)
+    answers = complete(model, processor, questions, limit.room)
     pairs = zip(questions, answers, strict=True)
-    return [cap.apply(replace(answer, reference=question.reference)) for question, answer in pairs]
+    return [limit.apply(replace(answer, reference=question.reference)) for question, answer in pairs]
 
 
 def complete(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
 
 from vocabx_hf.corpus.examples import Example
@@ -63,6 +64,5 @@ class HeldOut:
 def split_by_prompt(examples: Sequence[Example], seed: int) -> tuple[list[Example], list[Example]]:
     """(training examples, a tenth to judge the trained model on). No prompt is on both sides."""
     by_request = requests_tell_apart(list(map(PromptKey.of, examples)))
-    return set_aside(
-        examples, lambda each: PromptKey.of(each).request if by_request else PromptKey.of(each).whole, seed
-    )
+    key_of = attrgetter("request" if by_request else "whole")
+    return set_aside(examples, lambda example: key_of(PromptKey.of(example)), seed)

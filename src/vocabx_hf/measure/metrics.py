@@ -87,7 +87,7 @@ def fitting_metrics(prompts: Sequence[str], answers: Sequence[Answer], keys: Seq
 
 def variety_scores(control: Sequence[Answer], adapted: Sequence[Answer]) -> list[list[float | None]]:
     """For each answer, both models' variety as a share of the references'. It depends on all of a model's answers."""
-    passages = _passages_for(control)
+    passages = partial(_passages, _prose_keys(control))
     of_references = [each for each in variety([_joined(passages(answer))[1] for answer in control]) if each]
     unit = fmean(of_references or [1])
     by_model = [variety([_joined(passages(answer))[0] for answer in answers]) for answers in (control, adapted)]
@@ -109,7 +109,8 @@ def _of_kind(kind: str, score: Score, prompt: str, answer: Answer) -> float | No
 def _for_json(asked: Asked, _: Sequence[str]) -> dict[str, Score]:
     prose = _prose_keys([answer for _, answer in asked])
     whole: dict[str, Score] = {"fields" if prose else "exact_match": partial(_same_fields, prose)}
-    in_parts: dict[str, Score] = {"values": partial(_right_values, prose), "valid_json": _is_json}
+    in_parts: dict[str, Score] = {"values": partial(_right_values, prose)}
+    in_parts["valid_json"] = lambda _, answer: json_values(answer.text) is not None
     in_parts["call_tags"] = lambda _, answer: has_call_tags(answer) if "<tool_call>" in answer.reference else None
     if prose:
         in_parts |= _for_passages(asked, partial(_passages, prose))
@@ -132,7 +133,7 @@ def _for_prose(asked: Asked, keys: Sequence[str]) -> dict[str, Score]:
     ends = [reference[:400] + "\0" + reference[400:][-400:] for reference in references[:_N_SEARCHED]]
     scores: dict[str, Score] = {"exact_match": _is_exact} if _is_mostly_exact(asked) else {}
     scores |= _for_passages(asked, partial(_passages, set()))
-    return scores | {"decisions": partial(_same_decisions, find_choices(ends, 0.5), keys, _final_lead(references))}
+    return scores | {"decisions": partial(_same_decisions, find_choices(ends, 0.5), keys, _end_in_numbers(references))}
 
 
 def _for_passages(asked: Asked, passages: Passages) -> dict[str, Score]:
@@ -147,7 +148,7 @@ def _for_passages(asked: Asked, passages: Passages) -> dict[str, Score]:
 
 def _checks(answers: Sequence[Answer]) -> list[Metric]:
     """The faults of writing, in prose of any kind. One that the reference has too is no fault."""
-    passages = _passages_for(answers)
+    passages = partial(_passages, _prose_keys(answers))
     references = [_joined(found)[1] for found in map(passages, answers) if found]
     if not references:
         return []
@@ -184,10 +185,6 @@ def _is_mostly_exact(asked: Asked) -> bool:
 
 def _is_exact(_: str, answer: Answer) -> float:
     return is_exact(answer)
-
-
-def _is_json(_: str, answer: Answer) -> float:
-    return json_values(answer.text) is not None
 
 
 def _same_calls(_: str, answer: Answer) -> float:
@@ -238,17 +235,17 @@ def _has_copies_in_order(finder: CopyFinder, prompt: str, text: str, reference: 
     return list(written) == copied if len(copied) > 1 else None
 
 
-def _final_lead(references: Sequence[str]) -> str | None:
-    """What stands before the number that ends nearly every reference, as in `The answer is 4.`"""
+def _end_in_numbers(references: Sequence[str]) -> bool:
+    """Whether nearly every reference ends in a number after the same lead, as in `The answer is 4.`"""
     leads = Counter(match[1] for text in references if (match := _FINAL_NUMBER.search(text[-80:])))
-    return next((lead for lead, n in leads.most_common(1) if n >= 0.8 * len(references)), None)
+    return max(leads.values(), default=0) >= 0.8 * len(references)
 
 
 def _same_decisions(
-    choices: Sequence[Any], keys: Sequence[str], lead: str | None, _: str, answer: Answer
+    choices: Sequence[Any], keys: Sequence[str], has_number: bool, _: str, answer: Answer
 ) -> float | None:
     def decisions(text: str) -> list[Any]:
-        number = _FINAL_NUMBER.search(text[-80:]) if lead else None
+        number = _FINAL_NUMBER.search(text[-80:]) if has_number else None
         return [
             *([value.text for value in choice.find(text)] for choice in choices),
             *(values_by_key(text)[key] for key in keys),
@@ -288,14 +285,12 @@ def _prose_keys(answers: Sequence[Answer]) -> ProseKeys:
 
 def _same_fields(prose: ProseKeys, _: str, answer: Answer) -> float:
     """Exact match, but a key of prose need only be there."""
-    given, expected = (
-        {
-            path: ... if _key(path) in prose else value
-            for path, value in _leaves(json_values(text) or final_answer(text))
-        }
-        for text in (answer.text, answer.reference)
-    )
-    return answer.stopped and given == expected and has_call_tags(answer)
+
+    def fields(text: str) -> dict[tuple[Any, ...], Any]:
+        leaves = _leaves(json_values(text) or final_answer(text))
+        return {path: ... if _key(path) in prose else value for path, value in leaves}
+
+    return answer.stopped and fields(answer.text) == fields(answer.reference) and has_call_tags(answer)
 
 
 def _right_values(prose: ProseKeys, _: str, answer: Answer) -> float:
@@ -305,10 +300,6 @@ def _right_values(prose: ProseKeys, _: str, answer: Answer) -> float:
     if not paths:
         return bool(json_values(answer.text))
     return fmean(path in given and path in expected and given[path] == expected[path] for path in paths)
-
-
-def _passages_for(answers: Sequence[Answer]) -> Passages:
-    return partial(_passages, _prose_keys(answers))
 
 
 def _passages(prose: ProseKeys, answer: Answer) -> list[tuple[str, str]]:

@@ -14,10 +14,14 @@ from vocabx_hf.measure.backends import Backend, Batch, Request
 _WORDS = ("time", "year", "people", "way", "day", "man", "thing", "woman", "life", "child", "world", "school")
 _LONG_ANSWER = 24
 _N_REQUESTS = 4
-# Fewer words would sometimes repeat an earlier probe. A long one must fill a cache's block of 128 tokens.
-_SHORT_WORDS, _MIN_LONG_WORDS = 16, 132
-# In a whole batch. Words differ in length, so a probe aims below the room that there is.
-_MAX_PROBE_TOKENS, _FILLED_ROOM = 8_192, 0.75
+# Fewer words would sometimes repeat an earlier probe.
+_SHORT_WORDS = 16
+# A long probe must fill a cache's block of 128 tokens.
+_MIN_LONG_WORDS = 132
+# In a whole batch.
+_MAX_PROBE_TOKENS = 8_192
+# Words differ in length, so a probe aims below the room that there is.
+_FILLED_ROOM = 0.75
 # At three times a short prompt's time, 3% of noise in the two moves the price by about 5%.
 _CLEAR_RATIO = 3
 

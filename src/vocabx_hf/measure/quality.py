@@ -14,17 +14,18 @@ from vocabx_hf.measure.scoring import Answer, score
 from vocabx_hf.report import Report, sections
 from vocabx_hf.tokenizer.loading import tokenizer_of
 
+_MIN_STOPPED = 0.98
 _MAX_SPELT_OUT = 0.1
 
 
 def measure_quality(
-    model: Model, processor: Processor, examples: Sequence[Example], report: Report, cap: LengthLimit | None = None
+    model: Model, processor: Processor, examples: Sequence[Example], report: Report, limit: LengthLimit | None = None
 ) -> tuple[sections.Quality, list[Answer]]:
     """The report's section, and the model's answer at each turn."""
     tokenizer = tokenizer_of(processor)
     turns = [turn for example in examples for turn in example.turns()]
     texts = [example for example in examples if isinstance(example, PlainText)]
-    answers = generate_answers(model, processor, turns, cap or LengthLimit.of(tokenizer, turns))
+    answers = generate_answers(model, processor, turns, limit or LengthLimit.of(tokenizer, turns))
     quality: sections.Quality = {
         "basis": "measured",
         "data": f"{len(examples):,} evaluation examples",
@@ -64,7 +65,7 @@ def _add_token_use(
 
 def _warnings(stopped: float, spelt_out: float) -> list[str]:
     warnings = []
-    if stopped < 0.98:
+    if stopped < _MIN_STOPPED:
         warnings.append(
             f"The model failed to stop in {1 - stopped:.0%} of its answers. Train it for longer, and "
             "check that the end-of-turn token is in the loss."

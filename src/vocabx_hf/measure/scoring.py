@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -103,7 +104,7 @@ def _choices_by_key(answers: Sequence[Answer]) -> dict[str, Choice]:
     references = [final_answer(answer.reference)[:_N_SEARCHED_CHARACTERS] for answer in answers]
     prose = [reference for reference in references if not json_values(reference)]
     # The search needs a number of uses, which a few evaluation examples reach only when repeated.
-    n_repeats = -(-_N_SEARCHED // max(len(prose), 1))
+    n_repeats = math.ceil(_N_SEARCHED / max(len(prose), 1))
     return {choice.key: choice for choice in find_choices((prose * n_repeats)[:_N_SEARCHED], 0.1)}
 
 

@@ -49,19 +49,14 @@ _OUTDATED = (
 )  # fmt: skip
 
 
-def _check_can_push(repo_id: str, token: str | None) -> None:
-    """What can be known to fail without asking the Hub."""
+def create_repo(repo_id: str, private: bool, token: str | None) -> str:
+    """Returns the id in full. A repo that exists keeps its visibility. Raises unless the token may write to it."""
     try:
         validate_repo_id(repo_id)
     except HFValidationError as error:
         raise VocabXError(f"{repo_id!r} is not a repo id. Write it as NAME or OWNER/NAME.") from error
     if not (token or get_token()):
         raise VocabXError("Pushing to the Hub needs a token, and none is set. Run `hf auth login`, or set HF_TOKEN.")
-
-
-def create_repo(repo_id: str, private: bool, token: str | None) -> str:
-    """Returns the id in full. A repo that exists keeps its visibility. Raises unless the token may write to it."""
-    _check_can_push(repo_id, token)
     api = HfApi(token=token)
     full_id = _retried(lambda: api.create_repo(repo_id, private=private, exist_ok=True).repo_id)
     # Any token that can read a repo gets past its creation. Asking how to upload a file needs more, and sends none.
@@ -109,7 +104,7 @@ def push_folder(
     except VocabXError as error:
         command = ["vocabx", "push", str(folder), repo_id, *(() if private else ["--public"])]
         command += ["--revision", revision] if revision else []
-        command += ["--allow-worse"] * allow_worse
+        command += ["--allow-worse"] if allow_worse else []
         raise VocabXError(f"{error} The folder is whole. To finish, run: {shlex.join(command)}") from error
 
 

@@ -19,7 +19,7 @@ def copy_licences(base: str, draft: Path, output: Path) -> None:
     source = repo_folder(base, LICENCE_FILES)
     for path in sorted(source.iterdir(), reverse=True) if source else ():
         if path.name in LICENCE_FILES and path.is_file():
-            theirs = output / path.name
-            differs = theirs.is_file() and theirs.read_bytes() != path.read_bytes()
+            users = output / path.name
+            differs = users.is_file() and users.read_bytes() != path.read_bytes()
             name = f"BASE_{path.name.removeprefix('BASE_')}" if differs else path.name
             (draft / name).write_bytes(path.read_bytes())

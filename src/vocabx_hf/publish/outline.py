@@ -19,7 +19,7 @@ from vocabx_hf.publish.tables import (
     serving_table,
     serving_title,
 )
-from vocabx_hf.report import CHECKS, Report, printable, saving, sections
+from vocabx_hf.report import CHECKS, Report, saving, sections
 from vocabx_hf.report.forecast import USUAL_CONCURRENCY
 
 Headline = tuple[str, str, str]
@@ -152,10 +152,8 @@ def tables(report: Report) -> list[Table]:
         _sources(report),
     ]
     if report.curve["points"]:
-        caption = (
-            f"{_basis(report.curve)} It gives up the least valuable tokens one by one, and leaves the head's cost out."
-        )
-        found.append(Table("Saving against vocabulary size", caption, plot="curve"))
+        caption = "It gives up the least valuable tokens one by one, and leaves the head's cost out."
+        found.append(Table("Saving against vocabulary size", f"{_basis(report.curve)} {caption}", plot="curve"))
     found += [_protected(report), _best_tokens(report)]
     # Without a control, the reader must be told that quality is unknown.
     kept_empty = () if report.evaluation else ("Quality",)
@@ -193,9 +191,8 @@ def _cost(report: Report) -> Table:
             " the tokenizer for all to read, and cannot be edited without harm. Prefix caching saves as much."
         )
     elif on_system is not None:
-        rows.append(
-            _change("With no saving on the fixed part of the prompt", {**pair, "after": pair["after"] + on_system})
-        )
+        without = {**pair, "after": pair["after"] + on_system}
+        rows.append(_change("With no saving on the fixed part of the prompt", without))
         caption += " Prefix caching already makes a fixed system prompt and tool definitions cheap."
     return Table("Relative cost of 1,000 requests", caption, ["Counting", "Before", "After", "Saved"], rows)
 
@@ -208,14 +205,10 @@ def _quality(report: Report) -> Table:
     if not (quality and report.quality):
         return Table("Quality", no_control if has_control else f"Not measured. {no_control}")
     rows = [[label, f"{quality[name]:.1%}"] for name, label in _SHARES.items() if quality.get(name) is not None]
-    rows += [[Quoted(printable(key)), f"{share:.1%}"] for key, share in quality.get("decisions", {}).items()]
+    rows += [[Quoted(key), f"{share:.1%}"] for key, share in quality.get("decisions", {}).items()]
     rows.append(["Bits per byte", f"{quality['bits_per_byte']:.3f}"])
-    return Table(
-        "Quality",
-        f"{_basis(report.quality)} A key's figure is the share of answers that get it right. {no_control}",
-        ["Measure", "Result"],
-        rows,
-    )
+    caption = f"{_basis(report.quality)} A key's figure is the share of answers that get it right. {no_control}"
+    return Table("Quality", caption, ["Measure", "Result"], rows)
 
 
 def _size(report: Report) -> Table:
@@ -247,13 +240,14 @@ def _sources(report: Report) -> Table:
         for name, label in SOURCES.items()
         if points[name] or n_new.get(name)
     ]
-    rows += [["All", f"{sum(n_new.values()):,}", f"{sum(points.values()):.1%}"]] * bool(rows)
+    if rows:
+        rows.append(["All", f"{sum(n_new.values()):,}", f"{sum(points.values()):.1%}"])
     header = ["Source", "New tokens", "Cost saved"]
     return Table("Where the saving comes from", _basis(report.sources), header, rows, "sources" if rows else "")
 
 
 def _protected(report: Report) -> Table:
-    rows = [[Quoted(printable(found["key"])), found["kind"], found["reason"]] for found in report.protected["keys"]]
+    rows = [[Quoted(found["key"]), found["kind"], found["reason"]] for found in report.protected["keys"]]
     caption = (
         f"{_basis(report.protected)} A decision is one token, a copy is left as the base splits it, and structure "
         "and free text may fuse."
@@ -263,7 +257,7 @@ def _protected(report: Report) -> Table:
 
 def _best_tokens(report: Report) -> Table:
     rows = [
-        [Quoted(printable(token.text)), token.kind, f"{token.uses:,}", f"{token.gain:,.0f}"]
+        [Quoted(token.text), token.kind, f"{token.uses:,}", f"{token.gain:,.0f}"]
         for token in report.new_tokens[:_N_TOKENS_SHOWN]
     ]
     caption = f"Uses are measured, and the cost saved is estimated, on {report.protected['data']}."

@@ -24,7 +24,12 @@ _STYLE = {
 
 
 def draw(report: Report, name: str) -> str:
-    return _as_svg(partial({"sources": _sources, "curve": _curve}[name], report), (5.4, 3))
+    plot = {"sources": _sources, "curve": _curve}[name]
+    return _as_svg(partial(plot, report), (5.4, 3))
+
+
+def comparison_plot(comparison: dict[str, Any]) -> str:
+    return _as_svg(partial(_methods, comparison), (6.4, 1.4 + 0.4 * len(comparison["methods"])))
 
 
 def _as_svg(draw_on: Callable[[Figure], None], inches: tuple[float, float]) -> str:
@@ -58,22 +63,16 @@ def _curve(report: Report, figure: Figure) -> None:
     axes.grid(alpha=0.3)
 
 
-def comparison_plot(comparison: dict[str, Any]) -> str:
+def _methods(comparison: dict[str, Any], figure: Figure) -> None:
     methods = sorted(comparison["methods"], key=lambda method: -method["cost"]["after"])
-
-    def draw(figure: Figure) -> None:
-        axes = figure.add_subplot()
-        for shift, key, label, colour in (
-            (0.2, "total", "Tokens (measured)", _GREY),
-            (-0.2, "cost", "Cost (estimated)", _BLUE),
-        ):
-            savings = [saving(method[key]) for method in methods]
-            bars = axes.barh([i + shift for i in range(len(methods))], savings, 0.4, color=colour, label=label)
-            axes.bar_label(bars, [f"{value:.1%}" for value in savings], padding=2, fontsize=7)
-        axes.set_yticks(range(len(methods)), [method["name"] for method in methods])
-        axes.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
-        axes.margins(x=0.15)
-        axes.set_xlabel(f"Saved on {comparison['data']}")
-        figure.legend(loc="outside upper center", ncols=2, frameon=False)
-
-    return _as_svg(draw, (6.4, 1.4 + 0.4 * len(methods)))
+    axes = figure.add_subplot()
+    series = (0.2, "total", "Tokens (measured)", _GREY), (-0.2, "cost", "Cost (estimated)", _BLUE)
+    for shift, key, label, colour in series:
+        savings = [saving(method[key]) for method in methods]
+        bars = axes.barh([i + shift for i in range(len(methods))], savings, 0.4, color=colour, label=label)
+        axes.bar_label(bars, [f"{value:.1%}" for value in savings], padding=2, fontsize=7)
+    axes.set_yticks(range(len(methods)), [method["name"] for method in methods])
+    axes.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+    axes.margins(x=0.15)
+    axes.set_xlabel(f"Saved on {comparison['data']}")
+    figure.legend(loc="outside upper center", ncols=2, frameon=False)

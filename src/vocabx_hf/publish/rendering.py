@@ -114,9 +114,8 @@ def folder_kind(folder: Path) -> FolderKind:
 def is_current(path: Path) -> bool:
     """Whether a card has our part, and nothing of what PEFT writes that the Hub would reject."""
     card = read_card(path)
-    return bool(_OURS.search(card.text)) and not any(
-        tag.startswith("base_model:") for tag in card.data.get("tags") or ()
-    )
+    has_rejected_tag = any(tag.startswith("base_model:") for tag in card.data.get("tags") or ())
+    return bool(_OURS.search(card.text)) and not has_rejected_tag
 
 
 def read_card(path: Path) -> ModelCard:
@@ -143,18 +142,17 @@ def write_card(
     if report.base["on_hub"]:
         defaults["base_model"] = report.base["name"]
     card_data = cast(ModelCardData, card.data)
-    theirs = card_data.to_dict()
-    theirs.pop("model-index", None)
+    found = card_data.to_dict()
+    found.pop("model-index", None)
     # PEFT and TRL name the base as it was loaded, and the Hub rejects a path.
-    was_generated = any(
-        tag.startswith("base_model:") or tag == "generated_from_trainer" for tag in theirs.get("tags", ())
-    )
-    if was_generated or not _is_hub_id(theirs.get("base_model")):
-        theirs.pop("base_model", None)
-    theirs["tags"] = [tag for tag in theirs.get("tags", ()) if not tag.startswith("base_model:")]
-    if kind == "adapter" or theirs.get("library_name") == "peft":
-        theirs["library_name"] = "peft" if kind == "adapter" else "transformers"
-    data = ModelCardData(**(defaults | theirs))
+    found_tags = found.get("tags", ())
+    was_generated = any(tag.startswith("base_model:") or tag == "generated_from_trainer" for tag in found_tags)
+    if was_generated or not _is_hub_id(found.get("base_model")):
+        found.pop("base_model", None)
+    found["tags"] = [tag for tag in found_tags if not tag.startswith("base_model:")]
+    if kind == "adapter" or found.get("library_name") == "peft":
+        found["library_name"] = "peft" if kind == "adapter" else "transformers"
+    data = ModelCardData(**(defaults | found))
     data.tags = sorted({"vocabx", *tags, *(data.tags or ())})
     results = [result for result in card_data.eval_results or () if result.dataset_type != _EVALUATION_DATA]
     if results := results + _results(report):

@@ -77,13 +77,12 @@ def current_report(name: str) -> Report | None:
 
 def _check_belongs(folder: Path, source: str, config: dict[str, Any], tokenizer: FastTokenizer) -> None:
     """The config's fingerprint decides. If the other tool dropped it, the tokens that it saved must be the same."""
-    if theirs := config.get(MANIFEST_KEY, {}).get("fingerprint"):
-        belongs = theirs == manifest_of(tokenizer)["fingerprint"]
+    if fingerprint := config.get(MANIFEST_KEY, {}).get("fingerprint"):
+        belongs = fingerprint == manifest_of(tokenizer)["fingerprint"]
     else:
-        file, size = folder / "tokenizer.json", (config.get("text_config") or config).get("vocab_size", len(tokenizer))
-        belongs = (
-            size == len(tokenizer) and file.is_file() and load_tokenizer(file).get_vocab() == tokenizer.get_vocab()
-        )
+        file = folder / "tokenizer.json"
+        is_as_large = (config.get("text_config") or config).get("vocab_size", len(tokenizer)) == len(tokenizer)
+        belongs = is_as_large and file.is_file() and load_tokenizer(file).get_vocab() == tokenizer.get_vocab()
     if not belongs:
         raise VocabXError(
             f"Nothing shows that the model in {folder} has the vocabulary of {source}, so nothing was changed. "
@@ -93,12 +92,13 @@ def _check_belongs(folder: Path, source: str, config: dict[str, Any], tokenizer:
 
 def _keep_settings(folder: Path, tokenizer: FastTokenizer) -> None:
     """Training may have changed the template and the named tokens, unless the base's tokenizer was saved there."""
-    theirs = repo_config(str(folder), "tokenizer_config.json")
-    if theirs.get(MANIFEST_KEY, {}).get("fingerprint") != manifest_of(tokenizer)["fingerprint"]:
+    saved = repo_config(str(folder), "tokenizer_config.json")
+    if saved.get(MANIFEST_KEY, {}).get("fingerprint") != manifest_of(tokenizer)["fingerprint"]:
         return
     template = folder / "chat_template.jinja"
-    if text := template.read_text(encoding="utf-8") if template.is_file() else theirs.get("chat_template"):
-        tokenizer.chat_template = text if isinstance(text, str) else tokenizer.chat_template
+    text = template.read_text(encoding="utf-8") if template.is_file() else saved.get("chat_template")
+    if text and isinstance(text, str):
+        tokenizer.chat_template = text
     for name in ("eos_token", "pad_token"):
-        if isinstance(theirs.get(name), str) and theirs[name] in tokenizer.get_vocab():
-            setattr(tokenizer, name, theirs[name])
+        if isinstance(saved.get(name), str) and saved[name] in tokenizer.get_vocab():
+            setattr(tokenizer, name, saved[name])

@@ -29,6 +29,9 @@ _SMALL_MODEL = 2e9
 class Quoted(str):
     """A cell that comes from users' data, to be shown as code and never interpreted."""
 
+    def __new__(cls, text: str) -> Quoted:
+        return super().__new__(cls, printable(text))
+
 
 @dataclass(frozen=True)
 class Table:
@@ -67,26 +70,23 @@ def _other(result: sections.Evaluation) -> str:
 
 def _metrics(result: sections.Evaluation) -> Table:
     other = _other(result)
-    spotless = [
-        each for each in result["metrics"] if each["metric"] in CHECKS and each["control"] == each["adapted"] == 100
-    ]
-    rows = [
-        [
-            Quoted(printable(each["metric"])),
-            f"{each['control']:.1f}",
-            f"{each['adapted']:.1f}",
-            "{} ({} to {})".format(*map(_signed, (each["difference"], *each["interval"]))),
-            f"+{each['wins']:,} -{each['losses']:,}" if "wins" in each and each["metric"] not in _WITHOUT_FLIPS else "",
-            each["verdict"],
-        ]
-        for each in result["metrics"]
-        if each not in spotless
-    ]
+    rows = []
+    spotless = []
+    for each in result["metrics"]:
+        name = each["metric"]
+        if name in CHECKS and each["control"] == each["adapted"] == 100:
+            spotless.append(name)
+            continue
+        difference = "{} ({} to {})".format(*map(_signed, (each["difference"], *each["interval"])))
+        flips = f"+{each['wins']:,} -{each['losses']:,}" if "wins" in each and name not in _WITHOUT_FLIPS else ""
+        rows.append(
+            [Quoted(name), f"{each['control']:.1f}", f"{each['adapted']:.1f}", difference, flips, each["verdict"]]
+        )
     sentences = [f"Measured on {result['data']}. Flips are the examples that got better and worse."]
     if any(each["metric"] == "length" for each in result["metrics"]):
         sentences.append("Length and variety are in percent of the references'.")
     if spotless:
-        sentences.append(f"Both score 100 by {', '.join(each['metric'] for each in spotless)}.")
+        sentences.append(f"Both score 100 by {', '.join(spotless)}.")
     if result["generated_tokens"]["before"]:
         sentences.append(f"Generated tokens, against the {other}'s: {change(result['generated_tokens'])}.")
     if any((unfinished := result["unfinished"]).values()):
@@ -103,36 +103,27 @@ def _signed(figure: float) -> str:
 
 
 def _key_scores(result: sections.Evaluation, title: str, caption: str, scores: Sequence[sections.KeyScore]) -> Table:
-    rows = [
-        [
-            Quoted(printable(f"{each['key']}: {each['label']}" if "label" in each else each["key"])),
-            f"{each['answers']:,}",
-            f"{each['control']:.1f}",
-            f"{each['adapted']:.1f}",
-        ]
-        for each in scores[:_N_ROWS]
-    ]
+    rows = []
+    for each in scores[:_N_ROWS]:
+        name = f"{each['key']}: {each['label']}" if "label" in each else each["key"]
+        rows.append([Quoted(name), f"{each['answers']:,}", f"{each['control']:.1f}", f"{each['adapted']:.1f}"])
     if len(scores) > _N_ROWS:
         caption += f" These are the {_N_ROWS} of {len(scores):,} on which the adapted model does worst."
     return Table(title, caption, ["Key", "Answers", _other(result).capitalize(), "Adapted"], rows)
 
 
 def _confusions(result: sections.Evaluation) -> Table:
-    rows = [
-        [
-            *(Quoted(printable(text)) for text in (each["key"], each["expected"], each["written"])),
-            f"{each['control']:,}",
-            f"{each['adapted']:,}",
-        ]
-        for each in result.get("confusions", ())
-    ]
+    rows = []
+    for each in result.get("confusions", ()):
+        texts = map(Quoted, (each["key"], each["expected"], each["written"]))
+        rows.append([*texts, f"{each['control']:,}", f"{each['adapted']:,}"])
     header = ["Key", "Expected", "Written", _other(result).capitalize(), "Adapted"]
     return Table("Confusions", "The adapted model's commonest, and how often each model made them.", header, rows)
 
 
 def _disagreements(result: sections.Evaluation) -> Table:
     rows: list[list[str]] = [
-        [Quoted(printable(text)) for text in (each["prompt"], each["reference"], each["control"], each["adapted"])]
+        [Quoted(text) for text in (each["prompt"], each["reference"], each["control"], each["adapted"])]
         for each in result["disagreements"]
     ]
     caption = "The examples on which the scores differ most, either way. A long text shows only its end."
@@ -183,7 +174,7 @@ def _plain(name: str) -> str:
 def serving_title(run: sections.Serving) -> str:
     caching = {True: ", prefix caching on", False: ", prefix caching off", None: ""}[run["prefix_caching"]]
     label = ", " + _plain(run["label"]) if run["label"] else ""
-    speculation = ", with speculation" * run["speculation"]
+    speculation = ", with speculation" if run["speculation"] else ""
     return f"{run['backend']}, batch size {run['batch_size']}{caching}{speculation}{label}"
 
 
@@ -258,16 +249,11 @@ def _spread(spread: sections.Spread | None, form: str) -> str:
 def comparison_table(comparison: dict[str, Any]) -> Table:
     methods = sorted(comparison["methods"], key=lambda method: method["cost"]["after"])
     fields = list(methods[0]["fields"]) if len(methods[0]["fields"]) > 1 else []
-    rows = [
-        [
-            method["name"],
-            *(f"{saving(pair):.1%}" for pair in (*map(method["fields"].get, fields), method["total"], method["cost"])),
-            f"{method['rows']:,}",
-            f"{method['base_rows_kept']:,}",
-            f"{method['seconds']:.1f}",
-        ]
-        for method in methods
-    ]
+    rows = []
+    for method in methods:
+        pairs = [*map(method["fields"].get, fields), method["total"], method["cost"]]
+        counts = [f"{method['rows']:,}", f"{method['base_rows_kept']:,}", f"{method['seconds']:.1f}"]
+        rows.append([method["name"], *(f"{saving(pair):.1%}" for pair in pairs), *counts])
     head = "counts the smaller head" if comparison["head_counted"] else "leaves out the head, for want of a config.json"
     caption = f"Tokens saved are measured on {comparison['data']}. Cost saved is estimated, and {head}."
     caption += " Kept tokens are those that the base has too."

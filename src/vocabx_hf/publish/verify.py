@@ -27,8 +27,9 @@ from vocabx_hf.tokenizer.loading import config_ids, load_tokenizer, model_class,
 from vocabx_hf.tokenizer.manifest import AT_SWAP_KEY, MANIFEST_KEY, is_adapted, manifest_of
 
 _REPAIR = "Run `vocabx repair`"
-# Trained models stay far below both: the first is float16's range, the second a multiple of the median length.
+# The range of float16. Trained weights stay far below it.
 _MAX_WEIGHT = 65_504
+# And a trained embedding stays far below this multiple of the median length.
 _MAX_RELATIVE_LENGTH = 100
 
 
@@ -54,21 +55,15 @@ def verify_folder(folder: Path) -> list[Outcome]:
         raise VocabXError(f"{folder} was written by a newer release. Upgrade vocabx-hf.")
     tokenizer = load_tokenizer(folder, trust_remote_code=False)
     from_file = load_tokenizer(folder / "tokenizer.json").backend_tokenizer
+    # A control keeps its base's tokenizer, which may lack some bytes.
+    has_every_byte = manifest.get("method") != "none"
+    has_protections = manifest.get("decisions") or manifest.get("copies")
     invariants: list[tuple[str, Any, Callable[[Any], Iterator[str]]]] = [
-        # A control keeps its base's tokenizer, which may lack some bytes.
-        ("Decoding undoes encoding", manifest.get("method") != "none", checks.round_trip),
+        ("Decoding undoes encoding", has_every_byte, checks.round_trip),
         ("Untouched text gets the base's tokens", manifest.get("base_tokens"), checks.base_tokens),
         ("A prompt's ids are a prefix of its chat's", manifest.get("prefixes"), checks.prompt_prefix),
-        (
-            "Protected values keep their edges",
-            manifest.get("decisions") or manifest.get("copies"),
-            checks.protected_values,
-        ),
-        (
-            "AutoTokenizer gives the ids of tokenizer.json",
-            True,
-            partial(checks.same_as_file, from_file=from_file),
-        ),
+        ("Protected values keep their edges", has_protections, checks.protected_values),
+        ("AutoTokenizer gives the ids of tokenizer.json", True, partial(checks.same_as_file, from_file=from_file)),
         ("Every embedding and every id names its token", True, partial(_embeddings_and_ids, folder=folder)),
         ("The files are as they were built", True, partial(_as_built, folder=folder, from_file=from_file)),
     ]
@@ -140,7 +135,8 @@ def _embeddings_and_ids(tokenizer: FastTokenizer, folder: Path) -> Iterator[str]
     manifest = manifest_of(tokenizer)
     if sorted(tokenizer.get_vocab().values()) != list(range(len(tokenizer))):
         yield "the tokenizer's ids have gaps"
-    for token, i in zip(*_added_by_post_processor(tokenizer), strict=True):
+    added = tokenizer.backend_tokenizer.encode("")  # By the post-processor.
+    for token, i in zip(added.tokens, added.ids, strict=True):
         if tokenizer.convert_ids_to_tokens(i) != token:
             yield f"the tokenizer adds {token} under the id {i}, which is another token's"
     config = repo_config(str(folder), "config.json")
@@ -153,20 +149,20 @@ def _embeddings_and_ids(tokenizer: FastTokenizer, folder: Path) -> Iterator[str]
     if has_weights(folder) and (folder / "adapter_config.json").exists():
         yield "an adapter lies beside the merged weights, and loaders would apply it a second time"
     configs = {"config": config, "generation_config": repo_config(str(folder), "generation_config.json")}
+    # Trainers bring these ids in line with the tokenizer's own.
+    own = {
+        "bos_token_id": [tokenizer.bos_token],
+        "pad_token_id": [tokenizer.pad_token, tokenizer.eos_token],
+        "eos_token_id": [tokenizer.eos_token, manifest["end_of_turn"]],
+    }
     for name, ids in config_ids(configs):
-        # Trainers bring these ids in line with the tokenizer's own.
-        role = name.rpartition(".")[2].removesuffix("_id")
-        own = {"bos_token": [tokenizer.bos_token], "pad_token": [tokenizer.pad_token, tokenizer.eos_token]}
-        own["eos_token"] = [tokenizer.eos_token, manifest["end_of_turn"]]
-        allowed = [*filter(None, own.get(role, ()))]
-        allowed += [
-            token
-            for key, tokens in record["tokens"].items()
-            if key.split(".")[-1] == name.split(".")[-1]
-            for token in tokens
-        ]
+        key = name.split(".")[-1]
+        allowed = [*filter(None, own.get(key, ()))]
+        for path, tokens in record["tokens"].items():
+            if path.split(".")[-1] == key:
+                allowed += tokens
         for i in ids:
-            if (token := tokenizer.backend_tokenizer.id_to_token(i)) not in allowed and (token or role in own):
+            if (token := tokenizer.backend_tokenizer.id_to_token(i)) not in allowed and (token or key in own):
                 yield f"{name} is {i}, which names {token!r} and not one of {sorted(set(filter(None, allowed)))}"
     vocab_size = (config.get("text_config") or config).get("vocab_size")
     if manifest["method"] != "none" and vocab_size != len(tokenizer):
@@ -174,12 +170,7 @@ def _embeddings_and_ids(tokenizer: FastTokenizer, folder: Path) -> Iterator[str]
     if not has_weights(folder):
         yield "config.json has no weights beside it"
     elif find_spec("torch"):
-        yield from weight_errors(folder, record)
-
-
-def _added_by_post_processor(tokenizer: FastTokenizer) -> tuple[list[str], list[int]]:
-    encoding = tokenizer.backend_tokenizer.encode("")
-    return encoding.tokens, encoding.ids
+        yield from _weight_errors(folder, record)
 
 
 def quantisation_of(folder: Path) -> str | None:
@@ -197,7 +188,7 @@ def quantisation_of(folder: Path) -> str | None:
     return f"{method}, {bits} bits" if bits else method
 
 
-def weight_errors(folder: Path, metadata: Mapping[str, Any]) -> Iterator[str]:
+def _weight_errors(folder: Path, metadata: Mapping[str, Any]) -> Iterator[str]:
     """`metadata` is what the swap wrote into config.json."""
     model, found = model_class(str(folder)).from_pretrained(
         folder, dtype="auto", trust_remote_code=False, output_loading_info=True
@@ -206,8 +197,14 @@ def weight_errors(folder: Path, metadata: Mapping[str, Any]) -> Iterator[str]:
         yield f"the weights lack {name}"
     yield from _diverged(model)
     at_swap = metadata.get(AT_SWAP_KEY)
-    if at_swap and all(map(_is_plain, _embedding_matrices(model))):  # Quantised rows have no digest to compare.
-        yield from _left_behind(model, at_swap)
+    if not (at_swap and all(map(_is_plain, _embedding_matrices(model)))):  # Quantised rows have no digest to compare.
+        return
+    now = embedding_digests(model, at_swap["spans"])
+    if now["others"] != at_swap["others"] and any(map(str.__eq__, now["new"], at_swap["new"])):
+        yield (
+            "the new tokens' embeddings never trained, though other weights did. Train with VocabXCallback, or make "
+            "the embedding and the head trainable"
+        )
 
 
 def _diverged(model: Model) -> Iterator[str]:
@@ -232,12 +229,3 @@ def _embedding_matrices(model: Model) -> list[Any]:
 
 def _is_plain(weights: Any) -> bool:
     return weights is not None and weights.is_floating_point() and weights.element_size() > 1
-
-
-def _left_behind(model: Model, at_swap: Mapping[str, Any]) -> Iterator[str]:
-    now = embedding_digests(model, at_swap["spans"])
-    if now["others"] != at_swap["others"] and any(map(str.__eq__, now["new"], at_swap["new"])):
-        yield (
-            "the new tokens' embeddings never trained, though other weights did. Train with VocabXCallback, or make "
-            "the embedding and the head trainable"
-        )

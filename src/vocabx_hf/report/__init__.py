@@ -89,8 +89,10 @@ class Report:
         if not self.deployment or "assistant" not in self.tokens["fields"] or self.options.get("method") == CONTROL:
             return []
         n_requests = self.tokens["requests"]
-        answer = {side: n / n_requests for side, n in _sides(self.written_tokens)}
-        prompt = {side: n / n_requests - answer[side] for side, n in _sides(self.tokens["total"])}
+        written: Mapping[str, Any] = self.written_tokens
+        total: Mapping[str, Any] = self.tokens["total"]
+        answer = {side: written[side] / n_requests for side in ("before", "after")}
+        prompt = {side: total[side] / n_requests - answer[side] for side in ("before", "after")}
         if self.evaluation:  # What the two models wrote counts for more than how the data splits.
             answer["after"] = answer["before"] * (1 - saving(self.evaluation["generated_tokens"]))
         return forecast(self.deployment, prompt, answer, self.rows["after"])
@@ -119,9 +121,7 @@ class Report:
     def add_serving(self, run: sections.Serving) -> None:
         """A run replaces those with its settings, except that one cut short does not replace a finished one."""
         settings = itemgetter("backend", "batch_size", "speculation", "prefix_caching", "label")
-        others = [
-            each for each in self.serving if settings(each) != settings(run) or each["finished"] > run["finished"]
-        ]
+        others = [old for old in self.serving if settings(old) != settings(run) or old["finished"] > run["finished"]]
         self.serving = [*others, run]
 
     def to_dict(self) -> dict[str, Any]:
@@ -133,8 +133,8 @@ class Report:
     def save(self, folder: Path) -> None:
         text = json.dumps(self.to_dict(), indent=2, ensure_ascii=False)
         atomic_write(folder / REPORT_FILE, text + "\n")
-        for run in [run for run in self.serving if run["prices"]][-1:]:
-            atomic_write(folder / PRICES_FILE, json.dumps(run["prices"], indent=2) + "\n")
+        if fitted := [run["prices"] for run in self.serving if run["prices"]]:
+            atomic_write(folder / PRICES_FILE, json.dumps(fitted[-1], indent=2) + "\n")
         lines = ["token\tkind\tuses (measured on the training examples)\tgain (estimated)"]
         for token in self.new_tokens:
             lines.append(f"{_cell(token.text)}\t{token.kind}\t{token.uses}\t{token.gain:.1f}")
@@ -173,10 +173,6 @@ def json_schema() -> dict[str, Any]:
     schema["properties"]["forecast"] = {"type": "array", "items": _validator(sections.Forecast).json_schema()}
     schema["required"].insert(0, "format_version")
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema, "title": REPORT_FILE}
-
-
-def _sides(pair: sections.Pair) -> list[tuple[str, int]]:
-    return [("before", pair["before"]), ("after", pair["after"])]
 
 
 def saving(pair: Mapping[str, Any]) -> float:

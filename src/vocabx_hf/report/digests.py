@@ -9,7 +9,7 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from vocabx_hf.hints import Model
 from vocabx_hf.report import Report
@@ -34,11 +34,11 @@ def digest_of_folder(folder: Path) -> str:
 def name_weights(report: Report, folder: Path) -> None:
     """Record in the report that it describes the weights in `folder`."""
     if report.parameters:
-        cast(dict[str, Any], report.parameters)["digest"] = digest_of_folder(folder)
+        report.parameters["digest"] = digest_of_folder(folder)
 
 
 def stored_digest(report: Report) -> str | None:
-    return cast(dict[str, Any], report.parameters or {}).get("digest")
+    return report.parameters.get("digest") if report.parameters else None
 
 
 def describes_other_weights(report: Report, folder: Path) -> bool:

@@ -163,26 +163,25 @@ def forecast(
 ) -> list[sections.Forecast]:
     """`prompt` and `answer` hold one request's tokens, `before` and `after`. Empty if the model does not fit."""
     shape, gpu = ModelShape(**deployment["shape"]), Gpu(**deployment["gpu"])
-    tariff = ServingPrice(deployment["price_per_hour"], deployment["requests_per_day"])
+    price = ServingPrice(deployment["price_per_hour"], deployment["requests_per_day"])
     rows: list[sections.Forecast] = []
     for concurrency in CONCURRENCIES:
         before = Roofline(shape, gpu, shape.n_head_rows).seconds(prompt["before"], answer["before"], concurrency)
         after = Roofline(shape, gpu, vocab_size).seconds(prompt["after"], answer["after"], concurrency)
         if not (before and after):
             return []
-        money = tariff.money(before / concurrency, 1 - after / before)
-        rows.append(
-            {
-                "basis": "estimated",
-                "gpu": gpu.name,
-                "concurrency": concurrency,
-                "time_saved": round(100 * (1 - after / before), 1),
-                "control_seconds": _rounded(before),
-                "seconds": _rounded(after),
-                "control_requests_per_second": _rounded(concurrency / before),
-                "requests_per_second": _rounded(concurrency / after),
-                "control_per_month": money["control_per_month"] if money else None,
-                "saved_per_month": money["saved_per_month"] if money else None,
-            }
-        )
+        money = price.money(before / concurrency, 1 - after / before)
+        row: sections.Forecast = {
+            "basis": "estimated",
+            "gpu": gpu.name,
+            "concurrency": concurrency,
+            "time_saved": round(100 * (1 - after / before), 1),
+            "control_seconds": _rounded(before),
+            "seconds": _rounded(after),
+            "control_requests_per_second": _rounded(concurrency / before),
+            "requests_per_second": _rounded(concurrency / after),
+            "control_per_month": money["control_per_month"] if money else None,
+            "saved_per_month": money["saved_per_month"] if money else None,
+        }
+        rows.append(row)
     return rows

@@ -6,10 +6,11 @@ import sys
 from importlib.util import find_spec
 from pathlib import Path
 
+from vocabx_hf.corpus.rendering.render import Question
 from vocabx_hf.errors import MissingExtraError, VocabXError
 from vocabx_hf.exporters import ExportRequest
 from vocabx_hf.exporters.gguf import modelfile
-from vocabx_hf.exporters.gguf.splitting import Prompt, Splitting, choose_splitting, made_up_prompts, read_prompts
+from vocabx_hf.exporters.gguf.splitting import Splitting, choose_splitting, made_up_prompts, read_prompts
 from vocabx_hf.folders import has_weights
 from vocabx_hf.folders.writing import atomic_file, lock_output
 from vocabx_hf.hints import FastTokenizer
@@ -86,13 +87,13 @@ def _check_paths(request: ExportRequest) -> None:
         return
     if output.exists():
         raise VocabXError(f"{output} exists. Choose another name, or pass --overwrite.")
-    beside: Path = output.with_name(modelfile.NAME)
+    beside = output.with_name(modelfile.NAME)
     if beside.exists() and not modelfile.is_unedited(beside.read_text(encoding="utf-8", errors="replace")):
         raise VocabXError(f"{beside} is not as vocabx wrote it. Export to another folder, or pass --overwrite.")
 
 
 def _splitting(
-    tokenizer: FastTokenizer, prompts: list[Prompt], request: ExportRequest, reads_any_split: bool
+    tokenizer: FastTokenizer, prompts: list[Question], request: ExportRequest, reads_any_split: bool
 ) -> Splitting:
     """The folder's own ids if llama.cpp can be made to give them, or else a split that the model was trained on."""
     has_data, runtime = bool(request.data), manifest_of(tokenizer).get("runtime")

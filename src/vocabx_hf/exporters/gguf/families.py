@@ -320,9 +320,9 @@ class Gemma4(_Gemma):
         yield "rope_freqs.weight", torch.where(turns, 1.0, _UNTURNED)
 
     def renamed(self, name: str) -> str:
-        for ours, theirs in _RENAMED.items():
-            if name.endswith(ours):
-                return name.removesuffix(ours) + theirs
+        for old, new in _RENAMED.items():
+            if name.endswith(old):
+                return name.removesuffix(old) + new
         return super().renamed(name)
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from vocabx_hf.corpus.reading.sources import Source
-from vocabx_hf.corpus.rendering.render import Renderer
+from vocabx_hf.corpus.rendering.render import Question, Renderer
 from vocabx_hf.errors import VocabXError
 from vocabx_hf.hints import FastTokenizer
 from vocabx_hf.progress import warn
@@ -24,36 +24,28 @@ _N_PROBES = 300
 _N_TRIAL_PROMPTS = 200
 
 
-@dataclass(frozen=True)
-class Prompt:
-    text: str
-    chat: bool
-    """Whether the text has been through the chat template, and so gets no more special tokens."""
-
-
-def read_prompts(data: str, tokenizer: FastTokenizer, **reading: Any) -> list[Prompt]:
+def read_prompts(data: str, tokenizer: FastTokenizer, **reading: Any) -> list[Question]:
     """What comes before each example's last answer. Plain text counts whole."""
     renderer, n_characters = Renderer(tokenizer), 0
-    prompts: list[Prompt] = []
+    prompts: list[Question] = []
     for example in Source(data, prompts_alone=True, **reading):
         if n_characters > MAX_CHARACTERS:
             warn(f"Only the first {len(prompts):,} prompts of {data} are checked.")
             break
-        question = renderer.question(example)
-        prompts.append(Prompt(question.prompt, question.is_chat))
-        n_characters += len(prompts[-1].text)
+        prompts.append(renderer.question(example))
+        n_characters += len(prompts[-1].prompt)
     if not prompts:
         raise VocabXError(f"{data} holds no examples. Give --data a file of the prompts that the model will get.")
     return prompts
 
 
-def made_up_prompts(tokenizer: FastTokenizer) -> list[Prompt]:
+def made_up_prompts(tokenizer: FastTokenizer) -> list[Question]:
     """Awkward texts and the tokenizer's own tokens, each as a user's message."""
     texts = sample_texts(tokenizer)
     if not tokenizer.chat_template:
-        return [Prompt(text, False) for text in texts]
+        return [Question(text, False) for text in texts]
     renderer = Renderer(tokenizer)
-    return [Prompt(renderer.apply([{"role": "user", "content": text}], True), True) for text in texts]
+    return [Question(renderer.apply([{"role": "user", "content": text}], True), True) for text in texts]
 
 
 @dataclass(frozen=True)
@@ -70,7 +62,7 @@ class Splitting:
 
 
 def choose_splitting(
-    tokenizer: FastTokenizer, prompts: Sequence[Prompt], representative: bool, stripped: bool = False
+    tokenizer: FastTokenizer, prompts: Sequence[Question], representative: bool, stripped: bool = False
 ) -> Splitting:
     """`representative` says that the prompts are like those to be served, so that the choice may follow them.
 
@@ -81,22 +73,22 @@ def choose_splitting(
     backend.no_padding()
     if (kind := type(backend.model).__name__) != "BPE":
         raise VocabXError(f"This tokenizer is {kind}, which llama.cpp would not split alike. Use method='vocabx'.")
-    vocabulary, texts = LlamaCppTokenizer(backend), [prompt.text for prompt in prompts]
+    vocabulary, texts = LlamaCppTokenizer(backend), [each.prompt for each in prompts]
     literals = {} if stripped else _choose_literals(tokenizer, vocabulary, texts if representative else [])
     targets = [without_macros(tokenizer, whole_words) for whole_words in (False, True)] if stripped else [backend]
     backend = targets[0]
     splitter = _choose_splitter(backend, vocabulary, literals, texts[:_N_TRIAL_PROMPTS] if representative else [])
 
-    expected = [backend.encode(prompt.text, add_special_tokens=not prompt.chat).ids for prompt in prompts]
+    expected = [backend.encode(each.prompt, add_special_tokens=not each.is_chat).ids for each in prompts]
     bos = [] if tokenizer.bos_token_id is None else [tokenizer.bos_token_id]
     always_bos = backend.encode("").ids[:1] == bos and all(ids[:1] == bos for ids in expected)
     adds_bos = bool(bos) and (always_bos or splitter.name == "gemma4")  # For that one, llama.cpp insists.
     different = []
-    for prompt, ours, theirs in zip(prompts, expected, vocabulary.encode(texts, splitter, literals), strict=True):
-        if adds_bos and not (prompt.chat and theirs[:1] == bos):  # The server takes a template's own BOS off.
-            theirs = bos + theirs
-        if all(each.encode(prompt.text, add_special_tokens=not prompt.chat).ids != theirs for each in targets):
-            different.append((ours, theirs))
+    for asked, wanted, got in zip(prompts, expected, vocabulary.encode(texts, splitter, literals), strict=True):
+        if adds_bos and not (asked.is_chat and got[:1] == bos):  # The server takes a template's own BOS off.
+            got = bos + got
+        if all(each.encode(asked.prompt, add_special_tokens=not asked.is_chat).ids != got for each in targets):
+            different.append((wanted, got))
     example = _describe(tokenizer, *different[0]) if different else ""
     return Splitting(vocabulary, splitter, literals, adds_bos, len(prompts), len(different), example)
 
@@ -112,9 +104,9 @@ def _choose_literals(tokenizer: FastTokenizer, vocabulary: LlamaCppTokenizer, te
     ordered, right, wrong = longest_first([*possible, *vocabulary.added]), Counter[str](), Counter[str]()
     for text in texts:
         ids, spans = spans_of(tokenizer.backend_tokenizer.encode(text, add_special_tokens=False))
-        ours = {(start, i) for i, (start, _) in zip(ids, spans, strict=True)}
+        wanted = {(start, i) for i, (start, _) in zip(ids, spans, strict=True)}
         for start, literal in find_literals(text, ordered):
-            (right if (start, possible.get(literal)) in ours else wrong)[literal] += 1
+            (right if (start, possible.get(literal)) in wanted else wrong)[literal] += 1
     whole = {*(text for _, text, _ in manifest.get("decisions", ())), *manifest.get("tails", ())}
 
     def is_wanted(text: str, i: int) -> bool:
@@ -131,8 +123,8 @@ def _choose_splitter(
     """By what it does, since a model's name does not tell which pattern its tokenizer.json has."""
 
     def n_different(texts: Sequence[str], splitter: WordSplitter) -> int:
-        ours = backend.encode_batch_fast(list(texts), add_special_tokens=False)
-        return sum(a.ids != b for a, b in zip(ours, vocabulary.encode(texts, splitter, literals), strict=True))
+        wanted = backend.encode_batch_fast(list(texts), add_special_tokens=False)
+        return sum(a.ids != b for a, b in zip(wanted, vocabulary.encode(texts, splitter, literals), strict=True))
 
     counts = {
         splitter: (n_different(trial, splitter), n_different(probe_texts(_N_PROBES), splitter))
@@ -148,7 +140,7 @@ def _choose_splitter(
     return best
 
 
-def _describe(tokenizer: FastTokenizer, ours: list[int], theirs: list[int]) -> str:
-    at = next((i for i, (a, b) in enumerate(zip(ours, theirs, strict=False)) if a != b), min(len(ours), len(theirs)))
-    wanted, got = (" ".join(visible(tokenizer.decode([i])[:40]) for i in ids[at : at + 3]) for ids in (ours, theirs))
-    return f"{wanted or 'the end'} becomes {got or 'nothing'}"
+def _describe(tokenizer: FastTokenizer, wanted: list[int], got: list[int]) -> str:
+    at = next((i for i, (a, b) in enumerate(zip(wanted, got, strict=False)) if a != b), min(len(wanted), len(got)))
+    before, after = (" ".join(visible(tokenizer.decode([i])[:40]) for i in ids[at : at + 3]) for ids in (wanted, got))
+    return f"{before or 'the end'} becomes {after or 'nothing'}"

@@ -8,13 +8,12 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from importlib.util import find_spec
 from multiprocessing import get_context
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 from vocabx_hf.errors import MissingExtraError, VocabXError, first_line, needs_train_extra
 
 if TYPE_CHECKING:
     from vocabx_hf.corpus.examples.images import LazyImage
-_loaded: list[Backend] = []
 
 
 @dataclass(frozen=True)
@@ -72,17 +71,21 @@ class Engine:
     label: str = ""
 
 
-class Backend(Protocol):
+class Backend:
     def run(self, requests: list[Request]) -> Batch:
         """Answer the requests at once, greedily."""
+        raise NotImplementedError
 
     def describe(self) -> dict[str, Any]:
         """`device`, `dtype`, `version` and `peak_memory_gb`, as far as they are known."""
+        return {}
 
     def head_row_seconds(self, batch_size: int) -> float | None:
         """What one row of the LM head adds to one generated token; None if it cannot be timed."""
+        return None
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        pass
 
 
 def outcome_of(text: str, finish_reason: str) -> str:
@@ -92,6 +95,10 @@ def outcome_of(text: str, finish_reason: str) -> str:
     if finish_reason not in ("stop", "eos", "eos_token", "stop_sequence", "tool_calls", "function_call"):
         return "failed"
     return "complete" if text.strip() else "empty"
+
+
+# In a worker's process, its engine.
+_loaded: list[Backend] = []
 
 
 def _load(name: str, engine: Engine, workload: Workload) -> None:
@@ -107,7 +114,9 @@ def _call(method: str, *arguments: Any) -> Any:
     return getattr(_loaded[0], method)(*arguments)
 
 
-class Worker:
+class Worker(Backend):
+    """Keeps a local engine in a process of its own, so that each model's memory is measured apart."""
+
     def __init__(self, name: str, engine: Engine, workload: Workload) -> None:
         if engine.backend == "vllm" and not find_spec("vllm"):
             raise MissingExtraError("vLLM is not installed. Install the `vllm` extra: pip install 'vocabx-hf[vllm]'")

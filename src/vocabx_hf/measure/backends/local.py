@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 import time
 from importlib.metadata import PackageNotFoundError, version
+from statistics import median
 from typing import Any
 
 import psutil
@@ -12,7 +13,7 @@ import torch
 from transformers import AutoConfig
 
 from vocabx_hf.corpus.examples.images import encode_with_images
-from vocabx_hf.measure.backends import Batch, Completion, Engine, Request, outcome_of
+from vocabx_hf.measure.backends import Backend, Batch, Completion, Engine, Request, outcome_of
 from vocabx_hf.measure.generation import generate_from_inputs, left_padded, stop_ids
 from vocabx_hf.model.hardware import has_fast_bfloat16
 from vocabx_hf.model.loading import load_model
@@ -22,7 +23,7 @@ N_SPECULATED_TOKENS = 5
 MAX_NGRAM = 3
 
 
-class LocalBackend:
+class LocalBackend(Backend):
     package: str
 
     def __init__(self, name: str) -> None:
@@ -58,10 +59,7 @@ class LocalBackend:
             start = time.perf_counter()
             torch.nn.functional.linear(hidden, head).argmax(dim=-1).tolist()
             times.append(time.perf_counter() - start)
-        return sorted(times)[len(times) // 2] / (batch_size * len(head))
-
-    def close(self) -> None:
-        pass
+        return median(times) / (batch_size * len(head))
 
 
 def _peak_memory() -> int:

@@ -16,7 +16,7 @@ from tenacity import RetryCallState, Retrying, retry_if_exception_type, stop_aft
 
 from vocabx_hf.corpus.examples.images import with_data_urls
 from vocabx_hf.errors import VocabXError, first_line
-from vocabx_hf.measure.backends import Batch, Completion, Request, outcome_of
+from vocabx_hf.measure.backends import Backend, Batch, Completion, Request, outcome_of
 from vocabx_hf.progress import warn
 
 RETRY_SECONDS = (2, 6, 18)
@@ -45,7 +45,7 @@ class _BadRequestError(_RequestError):
     pass
 
 
-class ServerBackend:
+class ServerBackend(Backend):
     def __init__(self, url: str, model: str, api_key: str | None, timeout: float, flag: str) -> None:
         """`flag` is the one that names this model on the server, for messages."""
         parts = urlsplit(url)
@@ -66,18 +66,9 @@ class ServerBackend:
 
     def run(self, requests: list[Request]) -> Batch:
         """A batch that meets a busy server is sent again whole, so that no wait is ever timed."""
-        return Retrying(
-            retry=retry_if_exception_type(_BusyError),
-            wait=_wait,
-            stop=stop_after_attempt(len(RETRY_SECONDS) + 1),
-            reraise=True,
-        )(self._run, requests)
-
-    def describe(self) -> dict[str, Any]:
-        return {}
-
-    def head_row_seconds(self, batch_size: int) -> None:
-        return None
+        attempts = stop_after_attempt(len(RETRY_SECONDS) + 1)
+        retrying = Retrying(retry=retry_if_exception_type(_BusyError), wait=_wait, stop=attempts, reraise=True)
+        return retrying(self._run, requests)
 
     def close(self) -> None:
         self._client.close()
@@ -139,7 +130,8 @@ class ServerBackend:
         body: dict[str, Any] = {"model": self._model, "max_tokens": request.max_tokens, "temperature": 0}
         body |= {"stream": True, "stream_options": {"include_usage": True}}
         if request.messages:
-            path, endpoint = "chat/completions", cast(Any, self._client.chat.completions)
+            path = "chat/completions"
+            endpoint: Any = self._client.chat.completions
             body["messages"] = request.messages
         else:
             # Only some servers honour `add_special_tokens`. All add a BOS, so they are left to where that is right.
@@ -171,13 +163,11 @@ class ServerBackend:
         except (openai.APITimeoutError, TimeoutError):
             raise self._error(f"took over {self._timeout:g} s to answer. Raise --timeout") from None
         except openai.APIConnectionError as error:
-            raise self._error(
-                f"cannot be reached ({first_line(error.__cause__ or error)}). Check that it is up"
-            ) from None
+            cause = first_line(error.__cause__ or error)
+            raise self._error(f"cannot be reached ({cause}). Check that it is up") from None
         except Exception as error:  # A stream that breaks raises the HTTP library's own errors.
-            raise self._error(
-                f"sent a reply that is not the OpenAI API's ({first_line(error)})", _RequestError
-            ) from None
+            cause = first_line(error)
+            raise self._error(f"sent a reply that is not the OpenAI API's ({cause})", _RequestError) from None
 
     def _error(self, what: str, kind: type[VocabXError] = VocabXError) -> VocabXError:
         message = f"The server at {self._url} {what}."

@@ -26,11 +26,11 @@ ENVIRONMENT = {
     "VLLM_LOGGING_LEVEL": "ERROR",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
 }
-
-
 _MIN_BATCHED_TOKENS = 8_192
-# vLLM makes a hybrid model's blocks as large as a layer's recurrent state, and each request holds several.
-_BLOCK, _HYBRID_BLOCK = 128, 2_048
+# The most tokens in a block of vLLM's cache.
+_BLOCK = 128
+# It makes a hybrid model's blocks as large as a layer's recurrent state, and each request holds several.
+_HYBRID_BLOCK = 2_048
 
 
 class VllmBackend(LocalBackend):
