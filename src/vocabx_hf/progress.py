@@ -51,7 +51,8 @@ _stages: list[_Stage] = []
 @contextmanager
 def stage(description: str, total: float | None = None) -> Iterator[_Stage]:
     """Name the work in hand. Without a terminal, the outermost stage logs how the innermost is doing."""
-    current, finished = _Stage(description, total), threading.Event()
+    current = _Stage(description, total)
+    finished = threading.Event()
 
     def log_lines() -> None:
         while not finished.wait(SECONDS_BETWEEN_LINES):

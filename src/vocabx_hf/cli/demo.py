@@ -76,11 +76,9 @@ def demo(
         def learn(config: VocabXConfig) -> Vocabulary:
             return learn_vocabulary(Learner(BaseModel.load(base), config), training, held_out)
 
-        vocabulary, job, limit = (
-            learn(VocabXConfig()),
-            Job(model, training, FinetuneConfig()),
-            LengthLimit.of(base, held_out),
-        )
+        vocabulary = learn(VocabXConfig())
+        job = Job(model, training, FinetuneConfig())
+        limit = LengthLimit.of(base, held_out)
         new = vocabulary.tokenizer
         report, answers = adapt_model(job, lambda: vocabulary, draft, held_out, limit)
         if control or (control is None and time.monotonic() - start < _SECONDS_THAT_LEAVE_TIME):
@@ -90,7 +88,8 @@ def demo(
         elif control is None:
             print("A control would take this machine past ten minutes, so there is no verdict. --control trains one.")
     if not as_json and report.quality:
-        answer, quality = answers[0], report.quality
+        answer = answers[0]
+        quality = report.quality
         print(f"\nA held-out request:\n{held_out[0].texts()[-2]}\n")
         print_tokens("The model's answer in the base vocabulary", split_text(base, answer.text))
         print_tokens("As the model wrote it", [new.decode([i]) for i in answer.ids[: len(answer.ids) - answer.stopped]])

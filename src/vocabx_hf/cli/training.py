@@ -187,8 +187,10 @@ def distill(
         request.model = whole_teacher(request.model, output)
         for source in filter(None, (request.data, request.eval_data)):
             source.prompts_alone = True
-        examples, validation = list(request.data), request.eval_data and list(request.eval_data)
-        request.eval_data, tokenizer = None, request.learner(config).model.tokenizer
+        examples = list(request.data)
+        validation = request.eval_data and list(request.eval_data)
+        request.eval_data = None
+        tokenizer = request.learner(config).model.tokenizer
         if tokenizer.chat_template and not plain_prompts:
             _check_not_bare(examples, request.renderer().marker)
 

@@ -3,8 +3,6 @@
 They do not read PEFT's trainable tokens. A change to n rows of a matrix is an update of rank n, so nothing is lost.
 """
 
-from __future__ import annotations
-
 import math
 from typing import Any
 
@@ -29,7 +27,8 @@ _MERGE = "Serve it merged, with --format merged."
 
 
 def export(request: ExportRequest) -> None:
-    base, folder = base_of(request), str(request.folder)
+    base = base_of(request)
+    folder = str(request.folder)
     config = PeftConfig.from_pretrained(folder)
     if not isinstance(config, LoraConfig):
         raise VocabXError(f"{folder} is not a LoRA adapter. {_MERGE}")
@@ -54,7 +53,8 @@ def export(request: ExportRequest) -> None:
     if rank > _SERVED_RANKS[-1]:
         raise VocabXError(f"This needs a rank of {rank}, and vLLM serves up to {_SERVED_RANKS[-1]}. {_MERGE}")
 
-    config.trainable_token_indices, config.base_model_name_or_path = None, base
+    config.trainable_token_indices = None
+    config.base_model_name_or_path = base
     config.target_modules = {name.rpartition(".lora_")[0].removeprefix("base_model.model.") for name in tensors}
     with staged_output(request.output, request.overwrite) as draft:
         config.save_pretrained(str(draft))
@@ -64,7 +64,8 @@ def export(request: ExportRequest) -> None:
 
 def _as_lora(path: str, module: Any, config: LoraConfig, is_head: bool) -> dict[str, torch.Tensor]:
     """One factor picks each trained row, and the other holds its change. `config` gets their rank."""
-    layer, matrix = module.token_adapter, module.original_module.weight
+    layer = module.token_adapter
+    matrix = module.original_module.weight
     ids = torch.tensor(layer.token_indices["default"])
     picks = torch.nn.functional.one_hot(ids, len(matrix)).float()
     changes = (layer.trainable_tokens_delta["default"] - matrix[ids].float()).detach()
@@ -72,7 +73,8 @@ def _as_lora(path: str, module: Any, config: LoraConfig, is_head: bool) -> dict[
     # The scale stays that of the other layers, so it is right too in a server that reads one scale for all.
     divisor = math.sqrt if config.use_rslora else float
     scale = config.lora_alpha / divisor(config.r)
-    config.rank_pattern[path], config.alpha_pattern[path] = len(ids), scale * divisor(len(ids))
+    config.rank_pattern[path] = len(ids)
+    config.alpha_pattern[path] = scale * divisor(len(ids))
     changes = changes / scale
 
     if is_head:

@@ -1,7 +1,5 @@
 """An adapter or a LoRA checkpoint, merged into its base as a folder that stock loaders read."""
 
-from __future__ import annotations
-
 import gc
 from pathlib import Path
 
@@ -27,7 +25,8 @@ from vocabx_hf.training.swap import install_vocabulary
 
 
 def export(request: ExportRequest) -> None:
-    base, folder = base_of(request), str(request.folder)
+    base = base_of(request)
+    folder = str(request.folder)
     # An adapter that was trained on quantised weights has learnt their rounding, so it is merged into those.
     recorded = loading_of(request.folder)
     revision = recorded.get("revision") if base == named_base(folder) else None
@@ -63,6 +62,7 @@ def _merge(model: Model, tokenizer: FastTokenizer, folder: str, draft: Path) -> 
         swap_metadata(model.config)[ANY_SPLIT_KEY] = True
     if report:
         report.forget_measurements()
-    dtype, adapted = model.dtype, PeftModel.from_pretrained(model, folder)
+    dtype = model.dtype
+    adapted = PeftModel.from_pretrained(model, folder)
     check_mergeable(adapted)
     export_model(adapted, tokenizer, report, draft, SeenPrompts.load(folder) | SeenPrompts.load(base), dtype=dtype)

@@ -1,7 +1,5 @@
 """The files of a model's folder, and the folders that go beside it."""
 
-from __future__ import annotations
-
 from fnmatch import fnmatch
 from pathlib import Path
 

@@ -3,8 +3,6 @@
 transformers loads a model without them, so a save leaves a config that names layers which the weights lack.
 """
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path

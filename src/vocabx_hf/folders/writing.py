@@ -3,8 +3,6 @@
 A command writes over nothing that it cannot make again, unless it is told to.
 """
 
-from __future__ import annotations
-
 import hashlib
 import os
 import shutil

@@ -1,7 +1,5 @@
 """Send the same requests to the control and to the adapted model, in turns, and sum up cost and quality."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections import Counter
@@ -39,7 +37,8 @@ class Case:
 
 def make_cases(examples: Iterable[Example], tokenizer: FastTokenizer, max_tokens: int | None) -> list[Case]:
     """A request for each example's last answer. Both models get the same limit, too high for a sound answer to meet."""
-    renderer, cases = Renderer(tokenizer), []
+    renderer = Renderer(tokenizer)
+    cases = []
     bos = tokenizer.decode(tokenizer.encode(""))
     for example in examples:
         prompt, chat, reference, images = renderer.question(example)
@@ -106,8 +105,10 @@ class Bench:
         return [completion for _, _, batches in self.turns for completion in batches[name].completions]
 
     def summary(self, report: Report | None, engine: Engine, price: ServingPrice | None) -> sections.Serving:
-        n_sent, price = len(self.turns) * self.batch_size, price or ServingPrice()
-        prices, price_per_hour = self._prices(report), price.price_per_hour
+        n_sent = len(self.turns) * self.batch_size
+        price = price or ServingPrice()
+        prices = self._prices(report)
+        price_per_hour = price.price_per_hour
         keys = report.decision_keys if report else []
         result: sections.Serving = {
             "basis": "measured",
@@ -201,10 +202,13 @@ class Bench:
         """
         if not (report and self.seconds):
             return None
-        unit, completions = self.seconds["prompt_token"], self._completions("control")
+        unit = self.seconds["prompt_token"]
+        completions = self._completions("control")
         n_system = report.tokens["fields"].get("system", {"before": 0})["before"] / report.tokens["requests"]
         n_cached = _n_cached(completions)
-        cached_share = 1 if n_cached is None else min(n_cached / len(completions) / n_system, 1) if n_system else 0
+        cached_share = 1.0
+        if n_cached is not None:
+            cached_share = min(n_cached / len(completions) / n_system, 1) if n_system else 0
         return Prices(
             system=round(1 - cached_share * (1 - self.seconds["cached_prompt_token"] / unit), 3),
             assistant=round(self.seconds["answer_token"] / unit, 3),

@@ -1,7 +1,5 @@
 """What lies behind a verdict: the scores by key and by label, the labels that are confused, and what to try next."""
 
-from __future__ import annotations
-
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from statistics import fmean

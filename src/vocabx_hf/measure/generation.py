@@ -33,6 +33,8 @@ _BATCH_TOKENS = 1 << 16
 _FINISHED_SHARE = 0.25
 # The logits of this many positions are held in float32 at once.
 _SCORED_AT_ONCE = 512
+# Plain text is scored in windows of this length.
+_WINDOW_CHARACTERS = 4_000
 # The model's own distribution, whatever its folder asks for.
 _SAMPLING: dict[str, Any] = {"do_sample": True, "temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": None}
 
@@ -64,8 +66,7 @@ class LengthLimit:
 
 def generate_answers(model: Model, processor: Processor, turns: Sequence[Example], limit: LengthLimit) -> list[Answer]:
     """Each turn's own answer, beside the model's greedy one."""
-    tokenizer = tokenizer_of(processor)
-    questions = list(map(Renderer(tokenizer).question, turns))
+    questions = list(map(Renderer(tokenizer_of(processor)).question, turns))
     answers = complete(model, processor, questions, limit.room)
     pairs = zip(questions, answers, strict=True)
     return [limit.apply(replace(answer, reference=question.reference)) for question, answer in pairs]
@@ -84,7 +85,8 @@ def complete(
     It is `quiet` for a caller that shows the progress of several calls.
     """
     tokenizer = tokenizer_of(processor)
-    stops, settings = stop_ids(model, tokenizer), _SAMPLING if sample else {}
+    stops = stop_ids(model, tokenizer)
+    settings = _SAMPLING if sample else {}
     asked = [tokenizer.encode(each.prompt, add_special_tokens=not each.is_chat, verbose=False) for each in questions]
     context = getattr(model.config.get_text_config(), "max_position_embeddings", None) or sys.maxsize
     longest = max(map(len, asked), default=0)
@@ -129,10 +131,12 @@ def generate(
 ) -> list[list[int]]:
     """Each prompt's answer, up to and with the token that stopped it. Finished rows are dropped as it goes."""
     written: list[list[int]] = [[] for _ in prompts]
-    live, inputs = list(range(len(prompts))), left_padded(prompts, stops[0])
+    live = list(range(len(prompts)))
+    inputs = left_padded(prompts, stops[0])
     pause = StoppingCriteriaList([_Pause(stops)])
     while live:
-        width, room = inputs["input_ids"].shape[1], limit - len(written[live[0]])
+        width = inputs["input_ids"].shape[1]
+        room = limit - len(written[live[0]])
         output = _generate(model, inputs, stops, room, stopping_criteria=pause, **settings)
         ids = output.sequences.cpu()
         for i, row in zip(live, ids[:, width:].tolist(), strict=True):
@@ -201,9 +205,7 @@ def _generate(model: Model, inputs: Mapping[str, Any], stops: list[int], limit: 
 
 
 @torch.no_grad()
-def bits_per_byte(
-    model: Model, processor: Processor, examples: Sequence[Example], max_characters: int = 4_000
-) -> float:
+def bits_per_byte(model: Model, processor: Processor, examples: Sequence[Example]) -> float:
     """The bits that the model spends on each byte of each example's last answer, or of plain text.
 
     Unlike loss per token, this compares across vocabularies. Plain text is scored in windows of characters, each
@@ -215,7 +217,7 @@ def bits_per_byte(
         text = document.text
         parts += [(text[:start], text[start:end], example.images) for start, end in document.answers()[-1:]]
         if document.is_plain:
-            parts += [("", text[at : at + max_characters], ()) for at in range(0, len(text), max_characters)]
+            parts += [("", text[at : at + _WINDOW_CHARACTERS], ()) for at in range(0, len(text), _WINDOW_CHARACTERS)]
 
     nats = 0.0
     for prompt, scored, pictures in track(parts, "Scoring", len(parts)):

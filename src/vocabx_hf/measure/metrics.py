@@ -1,7 +1,5 @@
 """Choose the metrics that fit a task's answers. Each scores one answer, so that two models can be compared in pairs."""
 
-from __future__ import annotations
-
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace

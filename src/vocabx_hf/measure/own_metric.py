@@ -1,7 +1,5 @@
 """Load the metric that a user names: a function, or a module of Hugging Face's `evaluate`."""
 
-from __future__ import annotations
-
 import inspect
 import math
 import re
@@ -26,18 +24,24 @@ _FUNCTION = re.compile(r"[\w.]+:[\w.]+")
 def load_metric(given: str | Path | Callable[..., Any]) -> Metric:
     """After a `#`, `given` may name one of several figures that it returns; and after an `@`, its scale."""
     scale = None
+    key = ""
     if callable(given):
-        function, name, key = given, getattr(given, "__name__", type(given).__name__), ""
+        function = given
+        name = getattr(given, "__name__", type(given).__name__)
     else:
         named = str(given)
         if declared := _SCALE.search(named):
-            named, scale = named[: declared.start()], declared.groups()
+            named = named[: declared.start()]
+            scale = declared.groups()
         source, _, key = named.partition("#")
         if _FUNCTION.fullmatch(source):
-            function, name = _function(source), source.partition(":")[2]
+            function = _function(source)
+            name = source.partition(":")[2]
         else:
-            function, name = _module(source), Path(source).stem
-    score = partial(_score, function, name, key, "prompt" in list(inspect.signature(function).parameters)[2:])
+            function = _module(source)
+            name = Path(source).stem
+    wants_prompt = "prompt" in list(inspect.signature(function).parameters)[2:]
+    score = partial(_score, function, name, key, wants_prompt)
     return Metric(key or name, score, _checked_scale(scale or getattr(function, "scale", None), name))
 
 

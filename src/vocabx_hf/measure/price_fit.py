@@ -1,7 +1,5 @@
 """Fit what each kind of token costs on an engine, at one batch size."""
 
-from __future__ import annotations
-
 import math
 import random
 import sys

@@ -1,7 +1,5 @@
 """Score a trained model on held-out examples, for the report."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from statistics import fmean
 

@@ -1,7 +1,5 @@
 """Compare a model's answers with the expected ones."""
 
-from __future__ import annotations
-
 import json
 import math
 import re
@@ -48,7 +46,9 @@ def json_values(text: str) -> list[Any] | None:
 
     A number comes in a tuple, so that 1 equals 1.0 and does not equal true.
     """
-    text, values, at = final_answer(text), [], 0
+    text = final_answer(text)
+    values = []
+    at = 0
     try:
         while (found := _WRAPPING.match(text, at)) and found.end() < len(text):
             value, at = _DECODER.raw_decode(text, found.end())
@@ -87,7 +87,8 @@ def score(answers: Sequence[Answer], decision_keys: Iterable[str]) -> sections.S
 
 def values_by_key(text: str, choices: Mapping[str, Choice] | None = None) -> dict[str, list[str]]:
     """A JSON value is listed under its key, and under its dotted path too."""
-    values, text = defaultdict(list), final_answer(text)
+    values = defaultdict(list)
+    text = final_answer(text)
     for path, value in with_paths(text):
         for key in {value.key, path}:
             values[key].append(value.text)

@@ -4,8 +4,6 @@ A *score* says how well the task is done, and must be shown to lose no more than
 fault of writing. It can fail a model and cannot pass one, and its noise alone holds up no verdict.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass

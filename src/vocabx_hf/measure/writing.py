@@ -1,7 +1,5 @@
 """Signs of bad writing that a score of overlap misses, or even rewards. None of them reads for meaning."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from decimal import Decimal

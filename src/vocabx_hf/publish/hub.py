@@ -1,7 +1,5 @@
 """Publish a verified folder to the Hub, in one commit."""
 
-from __future__ import annotations
-
 import json
 import re
 import shlex

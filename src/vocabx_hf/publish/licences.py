@@ -1,7 +1,5 @@
 """Pass the base's licence on with what is made from it, as most licences demand."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
 from vocabx_hf.tokenizer.loading import repo_folder

@@ -1,7 +1,5 @@
 """What a report says, as headlines, an example and tables."""
 
-from __future__ import annotations
-
 import re
 from bisect import bisect_left
 from collections.abc import Mapping
@@ -53,7 +51,8 @@ _MIN_STOPPED = 0.9
 def fault_of(report: Report) -> str | None:
     """Why no saving is claimed for a model, if it was seen not to work."""
     quality: Mapping[str, Any] = report.quality or {}
-    stopped, is_ever_right = quality.get("stopped"), quality.get("partly_right") != 0
+    stopped = quality.get("stopped")
+    is_ever_right = quality.get("partly_right") != 0
     if judged := report.evaluation:
         n_answers = judged.get("answers") or max(metric["examples"] for metric in judged["metrics"])
         stopped = 1 - judged["unfinished"]["after"] / n_answers
@@ -176,7 +175,8 @@ def _tokens(report: Report) -> Table:
 
 def _cost(report: Report) -> Table:
     cost = report.cost
-    pair, on_system = cost["per_1000_requests"], cost["fixed_system_saving_per_1000_requests"]
+    pair = cost["per_1000_requests"]
+    on_system = cost["fixed_system_saving_per_1000_requests"]
     prices = ", ".join(f"{name} {price:g}" for name, price in cost["prices"].items() if price is not None)
     unit = "the price of one prompt token" if cost["prices"]["user"] == 1 else "the unit of the prices"
     unit = unit if "text" not in report.tokens["fields"] else "the price of one token"
@@ -234,7 +234,8 @@ def _other_scripts(report: Report) -> Table:
 
 def _sources(report: Report) -> Table:
     # An earlier release's report lacks the later sources.
-    points, n_new = dict.fromkeys(SOURCES, 0.0) | report.sources["points"], report.rows["new"]
+    points = dict.fromkeys(SOURCES, 0.0) | report.sources["points"]
+    n_new = report.rows["new"]
     rows = [
         [label, f"{n_new[name]:,}" if name in n_new else "", f"{points[name]:.1%}"]
         for name, label in SOURCES.items()

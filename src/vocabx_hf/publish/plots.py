@@ -1,7 +1,5 @@
 """The report's two plots, and that of `vocabx compare`, as SVG. They hold none of the users' text."""
 
-from __future__ import annotations
-
 import io
 from collections.abc import Callable
 from functools import partial
@@ -14,7 +12,8 @@ from matplotlib.ticker import PercentFormatter, StrMethodFormatter
 from vocabx_hf.publish.outline import SOURCES
 from vocabx_hf.report import Report, saving
 
-_BLUE, _GREY = "#2f6fb5", "#9aa3ad"
+_BLUE = "#2f6fb5"
+_GREY = "#9aa3ad"
 _STYLE = {
     "svg.hashsalt": "vocabx",
     "axes.spines.top": False,

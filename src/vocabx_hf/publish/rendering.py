@@ -3,8 +3,6 @@
 The card is our part of README.md. What the user wrote there stays.
 """
 
-from __future__ import annotations
-
 import base64
 import re
 from collections.abc import Iterable, Mapping
@@ -28,7 +26,8 @@ from vocabx_hf.tokenizer.manifest import MANIFEST_KEY
 
 # A full stop is safe unless it may make a link.
 _ACTIVE = re.compile(r"[^\w ,/.-]|_|-(?=-)|(?<=www)\.")
-_START, _END = "<!-- vocabx: this part is rewritten at each save -->", "<!-- vocabx: end -->"
+_START = "<!-- vocabx: this part is rewritten at each save -->"
+_END = "<!-- vocabx: end -->"
 _OURS = re.compile(f"{re.escape(_START)}.*{re.escape(_END)}", re.DOTALL)
 _METRICS = {"exact_match": "Exact match", "valid_json": "Valid JSON", "bits_per_byte": "Bits per byte"}
 _EVALUATION_DATA = "vocabx-evaluation-rows"

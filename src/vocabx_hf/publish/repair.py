@@ -1,7 +1,5 @@
 """Give a model that another tool saved its tokenizer files and its report back."""
 
-from __future__ import annotations
-
 import json
 import shutil
 from importlib.util import find_spec
@@ -29,7 +27,8 @@ def repair_folder(folder: Path, source: str) -> None:
     """`source` is the adapted folder or repo that the model began as. No weights are touched."""
     if not (has_weights(folder) or has_adapter(folder)):
         raise VocabXError(f"{folder} holds no safetensors weights. Name the folder that the other tool saved.")
-    tokenizer, report = load_tokenizer(source, trust_remote_code=False), stored_report(source)
+    tokenizer = load_tokenizer(source, trust_remote_code=False)
+    report = stored_report(source)
     manifest = manifest_of(tokenizer)
     if not (manifest and report) or any(checks.as_built(manifest, tokenizer.backend_tokenizer)):
         raise VocabXError(f"{source} holds no sound vocabx tokenizer and report. Give --from the adapted folder.")

@@ -227,7 +227,9 @@ def miscount_warning(run: sections.Serving) -> str:
 
 
 def _money(money: sections.Money, other: str) -> list[str]:
-    saved, cost, days = money["saved_per_month"], money["training_cost"], money["payback_days"]
+    saved = money["saved_per_month"]
+    cost = money["training_cost"]
+    days = money["payback_days"]
     traffic = (
         f"At {money['requests_per_day']:,} requests a day, the {other} would cost {money['control_per_month']:,.2f} a "
         f"month, and the adapted model {abs(saved):,.2f} {'less' if saved > 0 else 'more'}."

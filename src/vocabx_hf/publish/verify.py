@@ -1,7 +1,5 @@
 """Reload a folder through the stock loaders and hold it to the seven invariants of docs/format.md."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field

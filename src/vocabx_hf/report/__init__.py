@@ -109,7 +109,9 @@ class Report:
         """Quality, the verdict and serving were measured on weights that are about to change."""
         stale = self.quality.get("warnings", ()) if self.quality else ()
         self.warnings = [warning for warning in self.warnings if warning not in stale]
-        self.quality, self.evaluation, self.serving = None, None, []
+        self.quality = None
+        self.evaluation = None
+        self.serving = []
 
     def set_quality(self, quality: sections.Quality) -> None:
         self.quality = quality

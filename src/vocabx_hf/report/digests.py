@@ -4,8 +4,6 @@ Values are rounded to bfloat16 first, so a digest outlives a save in that precis
 order, which differ between versions of transformers.
 """
 
-from __future__ import annotations
-
 import hashlib
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path

@@ -4,8 +4,6 @@ The server batches continuously, holds the weights and the KV cache in 16 bits, 
 taken to attend to the whole context.
 """
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -162,7 +160,8 @@ def forecast(
     deployment: sections.Deployment, prompt: Mapping[str, float], answer: Mapping[str, float], vocab_size: int
 ) -> list[sections.Forecast]:
     """`prompt` and `answer` hold one request's tokens, `before` and `after`. Empty if the model does not fit."""
-    shape, gpu = ModelShape(**deployment["shape"]), Gpu(**deployment["gpu"])
+    shape = ModelShape(**deployment["shape"])
+    gpu = Gpu(**deployment["gpu"])
     price = ServingPrice(deployment["price_per_hour"], deployment["requests_per_day"])
     rows: list[sections.Forecast] = []
     for concurrency in CONCURRENCIES:

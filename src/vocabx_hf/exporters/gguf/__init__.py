@@ -1,7 +1,5 @@
 """One file for llama.cpp and Ollama, with a Modelfile beside it. docs/gguf.md explains what can differ there."""
 
-from __future__ import annotations
-
 import sys
 from importlib.util import find_spec
 from pathlib import Path
@@ -30,7 +28,9 @@ def export(request: ExportRequest) -> None:
     from vocabx_hf.exporters.gguf.writing import write_gguf
     from vocabx_hf.model.loading import load_model
 
-    folder, output, dtype = request.folder, request.output, (request.dtype or DTYPES[0]).lower()
+    folder = request.folder
+    output = request.output
+    dtype = (request.dtype or DTYPES[0]).lower()
     if dtype not in DTYPES:
         raise VocabXError(f"--dtype {request.dtype} is not known. Choose from: {', '.join(DTYPES)}.")
     _check_paths(request)
@@ -96,7 +96,8 @@ def _splitting(
     tokenizer: FastTokenizer, prompts: list[Question], request: ExportRequest, reads_any_split: bool
 ) -> Splitting:
     """The folder's own ids if llama.cpp can be made to give them, or else a split that the model was trained on."""
-    has_data, runtime = bool(request.data), manifest_of(tokenizer).get("runtime")
+    has_data = bool(request.data)
+    runtime = manifest_of(tokenizer).get("runtime")
     splitting = choose_splitting(tokenizer, prompts, has_data)
     strips = reads_any_split and not runtime and bool(splitting.n_different or not has_data)
     if strips:

@@ -1,7 +1,5 @@
 """Each family's settings and weights, under the names and in the forms that llama.cpp reads."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 

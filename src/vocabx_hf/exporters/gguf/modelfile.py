@@ -1,7 +1,5 @@
 """The Modelfile for `ollama create`. Without its TEMPLATE, Ollama swaps the chat template for one of its own."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 from typing import Any

@@ -1,7 +1,5 @@
 """Choose the settings under which llama.cpp comes closest to the folder's ids, and count the prompts that differ."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -26,14 +24,16 @@ _N_TRIAL_PROMPTS = 200
 
 def read_prompts(data: str, tokenizer: FastTokenizer, **reading: Any) -> list[Question]:
     """What comes before each example's last answer. Plain text counts whole."""
-    renderer, n_characters = Renderer(tokenizer), 0
+    renderer = Renderer(tokenizer)
+    n_characters = 0
     prompts: list[Question] = []
     for example in Source(data, prompts_alone=True, **reading):
         if n_characters > MAX_CHARACTERS:
             warn(f"Only the first {len(prompts):,} prompts of {data} are checked.")
             break
-        prompts.append(renderer.question(example))
-        n_characters += len(prompts[-1].prompt)
+        question = renderer.question(example)
+        prompts.append(Question(question.prompt, question.is_chat))  # Its images need not stay in memory.
+        n_characters += len(question.prompt)
     if not prompts:
         raise VocabXError(f"{data} holds no examples. Give --data a file of the prompts that the model will get.")
     return prompts
@@ -73,7 +73,8 @@ def choose_splitting(
     backend.no_padding()
     if (kind := type(backend.model).__name__) != "BPE":
         raise VocabXError(f"This tokenizer is {kind}, which llama.cpp would not split alike. Use method='vocabx'.")
-    vocabulary, texts = LlamaCppTokenizer(backend), [each.prompt for each in prompts]
+    vocabulary = LlamaCppTokenizer(backend)
+    texts = [each.prompt for each in prompts]
     literals = {} if stripped else _choose_literals(tokenizer, vocabulary, texts if representative else [])
     targets = [without_macros(tokenizer, whole_words) for whole_words in (False, True)] if stripped else [backend]
     backend = targets[0]
@@ -98,10 +99,13 @@ def _choose_literals(tokenizer: FastTokenizer, vocabulary: LlamaCppTokenizer, te
 
     Of those that the texts never show, the macros stay, but no decision or tail, which needs a whole segment.
     """
-    manifest, possible = manifest_of(tokenizer), vocabulary.possible_literals
+    manifest = manifest_of(tokenizer)
+    possible = vocabulary.possible_literals
     if manifest.get("runtime"):
         return {tokenizer.decode([i]): i for i in manifest["literals"]}
-    ordered, right, wrong = longest_first([*possible, *vocabulary.added]), Counter[str](), Counter[str]()
+    ordered = longest_first([*possible, *vocabulary.added])
+    right = Counter[str]()
+    wrong = Counter[str]()
     for text in texts:
         ids, spans = spans_of(tokenizer.backend_tokenizer.encode(text, add_special_tokens=False))
         wanted = {(start, i) for i, (start, _) in zip(ids, spans, strict=True)}

@@ -1,7 +1,5 @@
 """Write the GGUF file: settings, vocabulary, then the weights one at a time."""
 
-from __future__ import annotations
-
 import math
 from contextlib import closing
 from pathlib import Path
@@ -21,6 +19,7 @@ from vocabx_hf.tokenizer.byte_level import FALLBACK_BYTE
 from vocabx_hf.tokenizer.manifest import manifest_of
 
 _Type = gguf.GGMLQuantizationType
+_Kind = gguf.TokenType
 
 
 def write_gguf(path: Path, family: Family, tokenizer: FastTokenizer, splitting: Splitting, dtype: str) -> None:
@@ -70,14 +69,15 @@ def _add_sampling(writer: Any, generation_config: Any) -> None:
 
 
 def _add_vocabulary(writer: Any, tokenizer: FastTokenizer, splitting: Splitting, family: Family) -> None:
-    vocabulary, kinds, vocab_size = splitting.vocabulary, gguf.TokenType, family.config.vocab_size
-    tokens = {i: (f"[PAD{i}]", kinds.UNUSED) for i in range(vocab_size)}  # A base may have spare embeddings.
+    vocabulary = splitting.vocabulary
+    vocab_size = family.config.vocab_size
+    tokens = {i: (f"[PAD{i}]", _Kind.UNUSED) for i in range(vocab_size)}  # A base may have spare embeddings.
     for token, i in vocabulary.vocab.items():
         is_byte = not vocabulary.byte_level and FALLBACK_BYTE.fullmatch(token)
-        tokens[i] = token, kinds.BYTE if is_byte else kinds.NORMAL
+        tokens[i] = token, _Kind.BYTE if is_byte else _Kind.NORMAL
     special = {token["id"] for token in vocabulary.spec["added_tokens"] if token["special"]}
     for text, i in {**splitting.literals, **vocabulary.added}.items():
-        tokens[i] = text, kinds.CONTROL if i in special and text not in family.shown_tokens else kinds.USER_DEFINED
+        tokens[i] = text, _Kind.CONTROL if i in special and text not in family.shown_tokens else _Kind.USER_DEFINED
     # Gemma 3's text models have a token for images, and no embedding for it.
     texts, types = zip(*(tokens[i] for i in range(vocab_size)), strict=True)
     if len({text.partition("\0")[0] for text in texts}) < len(texts):

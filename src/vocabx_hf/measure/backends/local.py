@@ -1,7 +1,5 @@
 """What the engines that run on this machine share, and the simplest of them: transformers' `generate`."""
 
-from __future__ import annotations
-
 import sys
 import time
 from importlib.metadata import PackageNotFoundError, version
@@ -38,7 +36,8 @@ class LocalBackend(Backend):
 
     def describe(self) -> dict[str, Any]:
         if self.device == "cuda":
-            device, peak = torch.cuda.get_device_name(), torch.cuda.max_memory_allocated()
+            device = torch.cuda.get_device_name()
+            peak = torch.cuda.max_memory_allocated()
         else:
             device = f"CPU, {torch.get_num_threads()} threads"
             peak = _peak_memory()
@@ -114,7 +113,8 @@ class TransformersBackend(LocalBackend):
         for n_prompt_tokens, ids in zip(inputs["attention_mask"].sum(dim=1).tolist(), answers, strict=True):
             stopped = ids[-1] in stops
             text = self.tokenizer.decode(ids[: len(ids) - stopped])
-            done, first = clock.seconds[len(ids) - 1], clock.seconds[0]
+            done = clock.seconds[len(ids) - 1]
+            first = clock.seconds[0]
             outcome = outcome_of(text, "stop" if stopped else "length")
             completions.append(Completion(outcome, text, n_prompt_tokens, 0, len(ids), done, first))
         return Batch(time.perf_counter() - clock.start, completions)

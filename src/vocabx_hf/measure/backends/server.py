@@ -1,7 +1,5 @@
 """Time an OpenAI-compatible server. A batch is that many requests in flight at once."""
 
-from __future__ import annotations
-
 import os
 import time
 from collections.abc import Iterator
@@ -52,7 +50,9 @@ class ServerBackend(Backend):
         if parts.scheme not in ("http", "https") or not parts.hostname or parts.username or parts.query:
             raise VocabXError("Write a server's address as http://HOST:PORT/v1, and give any key in VOCABX_API_KEY.")
         self._url = url.rstrip("/") if parts.path.strip("/") else f"{url.rstrip('/')}/v1"
-        self._model, self._key, self._timeout = model, (api_key or "").strip(), timeout
+        self._model = model
+        self._key = (api_key or "").strip()
+        self._timeout = timeout
         self._takes_extras = True
         """Whether the server accepts fields beyond the OpenAI API's."""
         with _without_openai_settings():
@@ -96,8 +96,10 @@ class ServerBackend(Backend):
             return Completion("failed", str(error))
 
     def _complete(self, request: Request, extras: bool) -> Completion:
-        start, first = time.perf_counter(), 0.0
-        text, reasoning, finish = "", "", None
+        start = time.perf_counter()
+        first = 0.0
+        text = reasoning = ""
+        finish = None
         usage: dict[str, Any] = {}
         for event in self._events(request, extras):
             if event.get("model", self._model) != self._model:
@@ -135,7 +137,8 @@ class ServerBackend(Backend):
             body["messages"] = request.messages
         else:
             # Only some servers honour `add_special_tokens`. All add a BOS, so they are left to where that is right.
-            path, endpoint = "completions", self._client.completions
+            path = "completions"
+            endpoint = self._client.completions
             body["prompt"] = request.without_bos or request.prompt
             extra |= {"add_special_tokens": False} if request.chat and not request.without_bos else {}
         body["extra_body"] = extra if extras else {}

@@ -3,8 +3,6 @@
 It gets only the context and memory that the requests need, so that two models can share one GPU.
 """
 
-from __future__ import annotations
-
 import os
 import time
 from collections.abc import Callable
@@ -82,7 +80,8 @@ class VllmBackend(LocalBackend):
     def run(self, requests: list[Request]) -> Batch:
         from vllm import SamplingParams
 
-        engine, start = self._llm.llm_engine, time.perf_counter()
+        engine = self._llm.llm_engine
+        start = time.perf_counter()
         names = [str(next(self._numbers)) for _ in requests]
         for name, request in zip(names, requests, strict=True):
             settings = SamplingParams(
@@ -97,7 +96,8 @@ class VllmBackend(LocalBackend):
         done = {}
         while engine.has_unfinished_requests():
             for output in engine.step():
-                seconds, answer = time.perf_counter() - start, output.outputs[0]
+                seconds = time.perf_counter() - start
+                answer = output.outputs[0]
                 first.setdefault(output.request_id, seconds)
                 if output.finished:
                     done[output.request_id] = Completion(
