@@ -4,7 +4,7 @@ BIN := .venv/bin
 READY := .venv/ready
 OLDEST := .venv/oldest
 
-.PHONY: demo test lint test-oldest test-browser test-vllm test-llama-cpp test-llama-factory test-unsloth test-axolotl test-llm-compressor test-deepspeed test-gpu test-wheel model-card schema
+.PHONY: demo test lint docs notebook test-oldest test-browser test-vllm test-llama-cpp test-llama-factory test-unsloth test-axolotl test-llm-compressor test-deepspeed test-gpu test-wheel model-card schema
 
 demo: $(READY)
 	$(BIN)/vocabx demo -o out/demo
@@ -18,6 +18,13 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The site goes to out/site. A broken link or anchor fails the build.
+docs: $(READY)
+	$(BIN)/mkdocs build --strict
+
+notebook: $(READY)
+	$(BIN)/python docs/tools/notebook.py
 
 # The oldest TRL, transformers and PEFT that pyproject.toml admits, laid over the environment.
 test-oldest: $(OLDEST)
