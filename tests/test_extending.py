@@ -30,8 +30,8 @@ def test_a_new_answer_format(monkeypatch):
 
 
 def test_a_new_method(monkeypatch):
-    def choose(given):
-        return Selection(*given.base.pruned(given.merge_tree.required), new_tokens=[])
+    def choose(inputs):
+        return Selection(*inputs.base.pruned(inputs.merge_tree.required), new_tokens=[])
 
     monkeypatch.setitem(sys.modules, "vocabx_hf.vocabulary.methods.bytes_only", SimpleNamespace(choose=choose))
     monkeypatch.setitem(registry.METHODS, "bytes", registry.Method("bytes_only"))

@@ -39,7 +39,9 @@ def test_a_store_on_disk_gives_its_documents_back(monkeypatch):
     monkeypatch.setattr("vocabx_hf.corpus.documents._IN_MEMORY_BYTES", 100)
     documents = toys.store(TEXTS)
     assert [document.text for batch in documents.batches(999) for document in batch] == TEXTS
-    assert [document.text for part in documents.split(5000) for document in part] == TEXTS
+    head = documents.head(5000)
+    assert head[:-1].n_bytes < 5000 <= head.n_bytes
+    assert [document.text for part in (head, documents[len(head) :]) for document in part] == TEXTS
 
 
 def test_text_beyond_the_lattice_is_replayed_exactly(base):

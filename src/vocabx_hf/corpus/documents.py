@@ -13,6 +13,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+Span = tuple[int, int]
+"""A start and an end, in characters."""
+
+# What recurs in a corpus (formats, labels, openings, scripts) shows in this much of it, which is read in a second.
+SAMPLE_BYTES = 2 << 20
 _IN_MEMORY_BYTES = 64 << 20
 
 
@@ -36,8 +41,16 @@ class Document:
             yield role, start, start + len(text)
             start += len(text)
 
-    def answers(self) -> list[tuple[int, int]]:
+    def answers(self) -> list[Span]:
         return [(start, end) for role, start, end in self.spans() if role == "assistant"]
+
+    def written(self) -> list[Span]:
+        """What a model learns to write: the answers, or all of a plain text."""
+        return [(0, len(self.text))] if self.is_plain else self.answers()
+
+    def text_of(self, *roles: str) -> str:
+        """Those roles' parts, with a character between them that no word or value holds."""
+        return "\0".join(text for role, text in self.parts if role in roles)
 
     @property
     def is_plain(self) -> bool:
@@ -85,10 +98,9 @@ class DocumentStore:
             self._store.file.seek(start)
             yield Document(marshal.loads(self._store.file.read(size)))
 
-    def split(self, n_bytes: int) -> tuple[DocumentStore, DocumentStore]:
-        """The first documents, up to the one that reaches this size, and the rest."""
-        n_documents = int(np.searchsorted(np.cumsum(self._spans[:, 1]), n_bytes)) + 1
-        return self[:n_documents], self[n_documents:]
+    def head(self, n_bytes: int = SAMPLE_BYTES) -> DocumentStore:
+        """The first documents, up to the one that reaches this size."""
+        return self[: int(np.searchsorted(np.cumsum(self._spans[:, 1]), n_bytes)) + 1]
 
     def batches(self, n_bytes: int) -> list[DocumentStore]:
         """Whole documents, about this many bytes at a time."""

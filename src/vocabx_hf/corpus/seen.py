@@ -15,8 +15,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from vocabx_hf.corpus.examples import Chat, Example, parts_of
-from vocabx_hf.corpus.examples.messages import calls_of, text_of
+from vocabx_hf.corpus.examples import Chat, Example
+from vocabx_hf.corpus.examples.messages import calls_of, parts_of, text_of
 from vocabx_hf.corpus.rendering.render import Renderer
 from vocabx_hf.folders import SEEN_FILE
 
@@ -57,13 +57,15 @@ def _keys_before(chat: Chat, numbers: Sequence[int]) -> Iterator[PromptKey]:
     for start, end in pairwise([0, *numbers]):
         for turn in chat.messages[start:end]:
             calls = [json.dumps(call, sort_keys=True, default=str) for call in calls_of(turn)]
+            added = [text_of(turn), *calls]
             is_setting = turn["role"] in ("system", "developer")
-            (setting if is_setting else texts).extend(added := [text_of(turn), *calls])
+            (setting if is_setting else texts).extend(added)
             n_new_images = sum(part["type"] == "image" for part in parts_of(turn))
             n_images += n_new_images
             if is_setting or n_new_images:  # These come before the texts, so the hashes start again.
                 asked = [*(image.digest for image in chat.images[:n_images]), *texts]
-                request, whole = _hash(asked), _hash(setting + asked)
+                request = _hash(asked)
+                whole = _hash(setting + asked)
             else:
                 for each in (request, whole):
                     each.update(_folded("".join(added)))

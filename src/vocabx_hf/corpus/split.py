@@ -1,7 +1,5 @@
 """Render the examples, drop the duplicates, and set a few aside to measure on."""
 
-from __future__ import annotations
-
 import hashlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -23,10 +21,16 @@ from vocabx_hf.progress import track
 
 T = TypeVar("T")
 
+# A large corpus gives up this share, within limits that keep the measuring to seconds.
 HELD_OUT_SHARE = 0.02
 MAX_HELD_OUT = 2_000
 _MAX_HELD_OUT_BYTES = 8 << 20
-_FEWEST_TO_SPLIT, _FEWEST_HELD_OUT, _ENOUGH_HELD_OUT, _ENOUGH_BYTES = 50, 10, 50, 100_000
+# A smaller corpus needs all its examples to learn from.
+_FEWEST_TO_SPLIT = 50
+# A saving is steady over this many examples, or over fewer if they hold this much text.
+_ENOUGH_HELD_OUT = 50
+_FEWEST_HELD_OUT = 10
+_ENOUGH_BYTES = 100_000
 
 
 @dataclass(frozen=True)
@@ -74,26 +78,28 @@ def make_corpus(
 
 def set_aside(examples: Sequence[T], key: Callable[[T], Any], seed: int) -> tuple[list[T], list[T]]:
     """(training examples, a tenth to judge the trained model on). Those with one `key` stay on one side."""
-    digests = [
-        hashlib.blake2b(f"{seed} {key(example)}".encode(errors="replace"), digest_size=8).digest()
-        for example in examples
-    ]
+    digests = [_digest(seed, key(example)) for example in examples]
     distinct = sorted(set(digests))
     if len(distinct) < 2:
         raise VocabXError("One prompt cannot be both trained on and judged on. Give more, or --eval-data.")
     chosen = set(distinct[: min(-(-len(distinct) // 10), MAX_HELD_OUT)])
     pairs = list(zip(examples, digests, strict=True))
-    return [each for each, digest in pairs if digest not in chosen], [
-        each for each, digest in pairs if digest in chosen
-    ]
+    training = [example for example, digest in pairs if digest not in chosen]
+    held_out = [example for example, digest in pairs if digest in chosen]
+    return training, held_out
+
+
+def _digest(*parts: object) -> bytes:
+    """Sorting by it shuffles examples in the same way on every run."""
+    return hashlib.blake2b(" ".join(map(str, parts)).encode(errors="replace"), digest_size=8).digest()
 
 
 def _held_out(documents: DocumentStore) -> DocumentStore:
     """2% of a large corpus. A small one gives up to a fifth, so that its figures rest on enough examples."""
     n = len(documents)
-    enough = max(len(documents.split(_ENOUGH_BYTES)[0]), _FEWEST_HELD_OUT)
+    enough = max(len(documents.head(_ENOUGH_BYTES)), _FEWEST_HELD_OUT)
     n_if_small = min(n // 5, enough, _ENOUGH_HELD_OUT) if n >= _FEWEST_TO_SPLIT else 0
-    return documents[: min(max(int(HELD_OUT_SHARE * n), n_if_small), MAX_HELD_OUT)].split(_MAX_HELD_OUT_BYTES)[0]
+    return documents[: min(max(int(HELD_OUT_SHARE * n), n_if_small), MAX_HELD_OUT)].head(_MAX_HELD_OUT_BYTES)
 
 
 class _Reading:
@@ -106,7 +112,8 @@ class _Reading:
                 "a list or one split of a data set."
             )
         self.n_examples = self.n_spelling_special = 0
-        self._digests, self._has_text, self.has_answers = bytearray(), False, False
+        self._has_text = self.has_answers = False
+        self._digests = bytearray()
         self.markers: set[str] = set()
         self.guessed = ""
         parsed = _parsed(track(_unbatched(examples), "Reading examples", length), name)
@@ -125,11 +132,9 @@ class _Reading:
             with _naming(self.n_examples, name):
                 document = renderer.render(example)
             text = document.text
-            self._digests += hashlib.blake2b(
-                " ".join((str(seed), text, *document.image_digests)).encode(), digest_size=8
-            ).digest()
+            self._digests += _digest(seed, text, *document.image_digests)
             self._has_text = self._has_text or bool(text.strip())
-            self.has_answers = self.has_answers or document.is_plain or bool(document.answers())
+            self.has_answers = self.has_answers or bool(document.written())
             if isinstance(example, Transcript):
                 self.markers.update(example.markers)
                 self.guessed = example.markers[-1] if example.is_guessed else self.guessed

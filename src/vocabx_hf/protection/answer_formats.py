@@ -12,6 +12,7 @@ from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import NamedTuple
 
 import regex
@@ -23,11 +24,12 @@ _CHARACTER = r'(?:[^"\\\n]|\\.)'
 _KEY = _CHARACTER + "{1,64}+"
 _LEAD = rf'(?P<lead>"(?P<key>{_KEY})" ?: {{0,4}})'
 _STRING = rf'"(?P<value>{_CHARACTER}*+)"'
-OBJECT_START = rf'\{{ ?"{_KEY}" ?:'
-"""A tag or a label around an object is only its wrapping: the object's members are the values."""
+# A tag or a label around an object is only its wrapping: the object's members are the values.
+_OBJECT_START = rf'\{{ ?"{_KEY}" ?:'
 
 BARE_KEY = "(answer)"
-_MAX_LENGTH = 80
+# A longer answer is no label.
+_MAX_BARE_LABEL = 80
 
 START_KEY = "(start)"
 END_KEY = "(end)"
@@ -37,8 +39,7 @@ _WORD_START = r"(?<![\p{L}\p{M}\p{N}_ ])"
 _NESTING = regex.compile(r'"((?:[^"\\\n]|\\.)*+)"(\s?:\s*+[\[{])?|([\[{])|([\]}])')
 
 
-@dataclass(frozen=True, slots=True)
-class Value:
+class Value(NamedTuple):
     key: str
     format: AnswerFormat
     lead: str
@@ -46,6 +47,14 @@ class Value:
     text: str
     """The value without its quotes."""
     start: int
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.text)
+
+    @property
+    def lead_start(self) -> int:
+        return self.start - len(self.lead) - self.format.quoted
 
 
 class Conventions(NamedTuple):
@@ -57,7 +66,7 @@ class Conventions(NamedTuple):
     """Whether the key holds both strings and literals such as null, so that one token must make the whole choice."""
 
 
-def key_of(match: regex.Match[str]) -> str:
+def _key_of(match: regex.Match[str]) -> str:
     """The key as people would write it, without JSON's escapes."""
     with suppress(ValueError):
         if "\\" in match["key"]:
@@ -81,7 +90,7 @@ class AnswerFormat:
     in_list = False
 
     def values(self, match: regex.Match[str]) -> Iterator[Value]:
-        yield Value(key_of(match), self, match["lead"], match["value"], match.start("value"))
+        yield Value(_key_of(match), self, match["lead"], match["value"], match.start("value"))
 
     def rules(self, lead: str, conventions: Conventions) -> list[tuple[str, str]]:
         """(text behind, pattern of the value). A leading space stays with the value where the base has it so."""
@@ -127,7 +136,7 @@ class JsonItem(AnswerFormat):
     def values(self, match: regex.Match[str]) -> Iterator[Value]:
         previous = match.end("lead")
         for start, end in match.spans("value"):
-            yield Value(key_of(match), self, match.string[previous : start - 1], match.string[start:end], start)
+            yield Value(_key_of(match), self, match.string[previous : start - 1], match.string[start:end], start)
             previous = end
 
     def rules(self, lead: str, conventions: Conventions) -> list[tuple[str, str]]:
@@ -140,7 +149,7 @@ class JsonItem(AnswerFormat):
 class Tag(AnswerFormat):
     """`<tag>value</tag>`."""
 
-    pattern = rf"(?P<lead><(?P<key>[\w:=.-]{{1,64}}+)>\n?)(?![^<\n]*{OBJECT_START})(?P<value>[^<\n]++)(?=\n?</)"
+    pattern = rf"(?P<lead><(?P<key>[\w:=.-]{{1,64}}+)>\n?)(?![^<\n]*{_OBJECT_START})(?P<value>[^<\n]++)(?=\n?</)"
     value_pattern = r"[^<\n]+(?=\n?</)"
     closing = "</"
     min_share = 0.02
@@ -151,7 +160,7 @@ class LabelledLine(AnswerFormat):
 
     pattern = (
         r"(?<![^\n])(?:[-*] )?(?P<lead>\*{0,2}(?P<key>\p{L}[\p{L}\p{M}\p{N} _-]{0,39}+)\*{0,2}(?::\*{0,2} |：))"
-        rf"(?![^\n]*{OBJECT_START})(?P<value>[^\s{{\[][^\n]*+)"
+        rf"(?![^\n]*{_OBJECT_START})(?P<value>[^\s{{\[][^\n]*+)"
     )
     value_pattern = r"[^\n]+"
     closing = "\n"
@@ -165,7 +174,7 @@ class BareLabel(AnswerFormat):
 
     def whole_answer(self, answer: str) -> Iterator[Value]:
         label = answer.strip()
-        if 0 < len(label) <= _MAX_LENGTH and "\n" not in label:
+        if 0 < len(label) <= _MAX_BARE_LABEL and "\n" not in label:
             start = answer.index(label)
             yield Value(BARE_KEY, self, answer[:start], label, start)
 
@@ -173,28 +182,30 @@ class BareLabel(AnswerFormat):
         return (lead[:-1], " " + text, "") if lead.endswith(" ") else (lead, text, "")
 
 
+@dataclass(eq=False)
 class Choice(AnswerFormat):
     """A decision that was found in the data. It has no known syntax, so it is recognised by its labels."""
 
-    def __init__(
-        self, key: str, leads: tuple[str, ...], labels: frozenset[str], closings: frozenset[str], edge: str = ""
-    ) -> None:
-        """`closings` holds each character that was seen after a label, and "" for the answer's end.
+    key: str
+    leads: tuple[str, ...]
+    labels: frozenset[str]
+    closings: frozenset[str]
+    """Each character that was seen after a label, and "" for the answer's end."""
+    edge: str = ""
+    """A label with no text of its own before it counts only at the answer's start, or at its end."""
 
-        A label with no text of its own before it has an `edge`: it counts only at the answer's start, or at its end.
-        """
-        self.key, self.leads, self.labels, self._closings, self._edge = key, leads, labels, closings, edge
-        self.closing = min(closings).replace("\0", "")
-        self.value_pattern = trie(labels) + _WORD_END
-        if leads[0] == " " and "\0" not in closings:  # To the tokenizer, the label could be any word of the text.
-            self.value_pattern += f"(?={'|'.join(escape(each) or END for each in sorted(closings))})"
-        first, *others = (escape(lead) or _WORD_START for lead in leads)
-        first = {START_KEY: rf"\A{first}", END_KEY: rf"{first}(?={self.value_pattern}\W*\Z)"}.get(edge, first)
+    def __post_init__(self) -> None:
+        self.closing = min(self.closings).replace("\0", "")
+        self.value_pattern = trie(self.labels) + _WORD_END
+        if self.leads[0] == " " and "\0" not in self.closings:  # To the tokenizer, the label could be any word.
+            self.value_pattern += f"(?={'|'.join(escape(each) or END for each in sorted(self.closings))})"
+        first, *others = (escape(lead) or _WORD_START for lead in self.leads)
+        first = {START_KEY: rf"\A{first}", END_KEY: rf"{first}(?={self.value_pattern}\W*\Z)"}.get(self.edge, first)
         self._finder = regex.compile(f"(?P<lead>{'|'.join([first, *others])})(?P<value>{self.value_pattern})")
 
     def keeping(self, admits: Callable[[str], bool]) -> Choice:
         """With only the labels that may be written into the tokenizer."""
-        return Choice(self.key, self.leads, frozenset(filter(admits, self.labels)), self._closings, self._edge)
+        return replace(self, labels=frozenset(filter(admits, self.labels)))
 
     def find(self, answer: str) -> Iterator[Value]:
         for match in self._finder.finditer(answer):
@@ -242,7 +253,7 @@ class AnswerScanner:
         A plain text may be a request and its answer run together, as by a `formatting_func`, so all of it counts.
         """
         text = document.text
-        for start, end in [(0, len(text))] if document.is_plain else document.answers():
+        for start, end in document.written():
             if (thought := text.rfind("</think>", start, end)) >= 0:
                 start = thought + len("</think>")
             for edge, resume in [*(match.span() for match in self.added.finditer(text, start, end)), (end, end)]:
@@ -250,19 +261,17 @@ class AnswerScanner:
                     yield start, text[start:edge]
                 start = resume
 
-    def values(self, document: Document) -> Iterator[tuple[int, Value]]:
-        """Each value, with the offset that its `start` counts from."""
+    def values(self, document: Document) -> Iterator[Value]:
+        """Each value, with its place in the document's text."""
         for offset, answer in self.answers(document):
-            for value in self.keyed(answer):
-                if not (document.is_plain and value.format is BARE):
-                    yield offset, value
-            for choice in self.choices:
-                yield from ((offset, value) for value in choice.find(answer))
+            keyed = (value for value in self.keyed(answer) if not (document.is_plain and value.format is BARE))
+            for value in chain(keyed, *(choice.find(answer) for choice in self.choices)):
+                yield Value(value.key, value.format, value.lead, value.text, offset + value.start)
 
     def keyed(self, answer: str) -> Iterator[Value]:
         if not self.paths:
             return scan(answer)
-        return (replace(value, key=path) if path in self.paths else value for path, value in with_paths(answer))
+        return (value._replace(key=path) if path in self.paths else value for path, value in with_paths(answer))
 
 
 def with_paths(answer: str) -> Iterator[tuple[str, Value]]:

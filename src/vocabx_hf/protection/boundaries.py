@@ -1,7 +1,5 @@
 """The forced boundaries that no token may cross: after a chat's headers, and around protected values."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field

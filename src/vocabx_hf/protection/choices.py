@@ -6,18 +6,20 @@ value is no decision if its place or the words before it fix it, if it is a word
 depends on it.
 """
 
-from __future__ import annotations
-
 from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
-from itertools import accumulate
+from itertools import accumulate, islice
 from os.path import commonprefix
-from typing import NamedTuple
+from statistics import fmean
+from typing import NamedTuple, TypeVar
 
 import regex
 
 from vocabx_hf.protection.answer_formats import END_KEY, START_KEY, Choice
+from vocabx_hf.protection.evidence import MAX_NOVELTY
 from vocabx_hf.tokenizer.patterns import UNSPACED
+
+T = TypeVar("T")
 
 MASK = "\0"
 """Stands for text that is accounted for. No value or lead holds it."""
@@ -29,9 +31,9 @@ _MAX_VALUE_UNITS = 16
 _MAX_LEAD = 32
 # Fewer uses cannot show that a set of values is closed.
 _MIN_USES = 16
-# In a closed set, at most this share of the uses are of a value that is seen once.
-_MAX_NOVELTY = 0.05
-_NEARLY_ALL = 0.9
+# Data is noisy, so a tenth of the answers may depart from a pattern.
+NEARLY_ALL = 0.9
+# Where only some answers have the place, a phrase that now and then has another word in it is no decision.
 _MAX_TOP_SHARE = 0.8
 # Knowing one thing says nothing of another if it helps to guess that in under this share of the uses.
 _NO_GAIN = 0.05
@@ -61,6 +63,7 @@ class _Label(NamedTuple):
     text: str = ""
     separator: str = ""
     """What parts it from the label before it, in a list."""
+    n_units_before: int = 0
 
     @property
     def before(self) -> str:
@@ -119,24 +122,31 @@ def _recombine(values: Collection[str], separator: regex.Pattern[str]) -> bool:
 
 
 class _Search:
+    """A place is a `_Label` of one word. It then grows to the whole value that starts there."""
+
     def __init__(self, answers: Sequence[str], min_share: float) -> None:
-        self._answers, self._least = answers, max(min_share * len(answers), _MIN_USES)
+        self._answers = answers
+        self._least = max(min_share * len(answers), _MIN_USES)
         self._units = [list(_UNIT.finditer(answer)) for answer in answers]
-        self._n_uses = Counter(unit[1].casefold() for units in self._units for unit in units if unit[1])
+        self._words = [
+            _Label(unit.string, number, unit.start(1), unit[1], n_units_before=at)
+            for number, units in enumerate(self._units)
+            for at, unit in enumerate(units)
+            if unit[1]
+        ]
+        self._n_uses = Counter(word.text.casefold() for word in self._words)
 
     def label_groups(self) -> Iterator[list[_Label]]:
         """Contexts grow by one unit at a time, at the places that no shorter one has settled."""
-        places = [(number, at) for number, units in enumerate(self._units) for at, unit in enumerate(units) if unit[1]]
+        unsettled = self._words
         for n_units in range(1, _MAX_CONTEXT + 1):
-            groups = defaultdict(list)
-            for number, at in places:
-                groups[self._context(number, at, n_units)].append((number, at))
-            places = []
-            for group in sorted(groups.values(), key=len, reverse=True):
-                if len({number for number, _ in group}) >= self._least:
+            groups = _grouped([self._context(word, n_units) for word in unsettled], unsettled)
+            unsettled = []
+            for group in sorted(groups, key=len, reverse=True):
+                if len({word.number for word in group}) >= self._least:
                     found = [labels for part in _parts(group) if (labels := self._labels(part))]
                     yield from found
-                    places += [] if found else group
+                    unsettled += [] if found else group
 
         # A verdict that ends the answer may have nothing fixed before it.
         endings = ((number, answer, _LAST_PHRASE.search(answer)) for number, answer in enumerate(self._answers))
@@ -144,104 +154,121 @@ class _Search:
         if self._is_in_nearly_all(labels) and _is_closed(labels):
             yield labels
 
-    def _context(self, number: int, at: int, n_units: int) -> tuple[str, ...]:
-        return tuple(unit[0] for unit in self._units[number][max(at - n_units, 0) : at])
+    def _context(self, word: _Label, n_units: int) -> tuple[str, ...]:
+        at = word.n_units_before
+        return tuple(unit[0] for unit in self._units[word.number][max(at - n_units, 0) : at])
 
-    def _ordinal(self, number: int, at: int) -> int:
+    def _ordinal(self, word: _Label) -> int:
         """How often the unit before a place has occurred by then, as a list's bracket has."""
-        units = [unit[0] for unit in self._units[number][:at]]
+        units = self._context(word, word.n_units_before)
         return units.count(units[-1]) if units else 0
 
     def _is_in_nearly_all(self, labels: Sequence[_Label]) -> bool:
-        return (
-            len(labels) == len({label.number for label in labels}) >= max(_NEARLY_ALL * len(self._answers), _MIN_USES)
-        )
+        n_answers = len({label.number for label in labels})
+        return len(labels) == n_answers and n_answers >= max(NEARLY_ALL * len(self._answers), _MIN_USES)
 
-    def _labels(self, places: list[tuple[int, int]]) -> list[_Label]:
+    def _labels(self, words: list[_Label]) -> list[_Label]:
         """A value runs to a unit that closes nearly all of them, or to a mark, or is one word."""
-        units = [self._units[number][at] for number, at in places]
-        words = [
-            _Label(unit.string, place[0], unit.start(1), unit[1]) for place, unit in zip(places, units, strict=True)
-        ]
         if len(words) < self._least or not _is_closed(words):
             return []
-        closed = self._up_to_closing(places, words)
+        closed = self._up_to_closing(words)
         for separator in (_SEPARATOR, _SPACES) if _is_closed(closed) else (_SEPARATOR,):
             if closed and _recombine({label.text for label in closed}, separator):
                 items = _split(closed, separator)
-                if _is_closed(items) and self._is_decision(closed, places):
+                if _is_closed(items) and self._is_decision(closed, words):
                     return items
         cuts = (closed, _phrases(words), words)
-        return next((labels for labels in cuts if _is_closed(labels) and self._is_decision(labels, places)), [])
+        return next((labels for labels in cuts if _is_closed(labels) and self._is_decision(labels, words)), [])
 
-    def _up_to_closing(self, places: list[tuple[int, int]], words: list[_Label]) -> list[_Label]:
-        """The closing is the earliest unit that nearly every place has later on its line. The answer's end is one."""
-        ends = []
-        for number, at in places:
-            later = self._units[number][at + 1 : at + _MAX_VALUE_UNITS]
-            on_line = later[: next((i for i, unit in enumerate(later, 1) if unit[0].endswith(("\n", MASK))), None)]
-            reaches_end = at + 1 + len(on_line) == len(self._units[number])
-            last = {"": len(self._answers[number])} if reaches_end else {}
-            ends.append(last | {unit[0]: unit.start() for unit in reversed(on_line)})
+    def _up_to_closing(self, words: list[_Label]) -> list[_Label]:
+        """The closing is the earliest unit that nearly every place has later on its line."""
+        ends = list(zip(words, map(self._possible_ends, words), strict=True))
         distances = defaultdict(list)
-        for word, each in zip(words, ends, strict=True):
-            for unit, end in each.items():
+        for word, by_unit in ends:
+            for unit, end in by_unit.items():
                 distances[unit].append(end - word.start)
-        shared = sorted(unit for unit in distances if len(distances[unit]) >= _NEARLY_ALL * len(places))
-        closing = min(shared, key=lambda unit: sum(distances[unit]) / len(distances[unit]), default=None)
-        pairs = ((word, each[closing]) for word, each in zip(words, ends, strict=True) if closing in each)
-        return [word._replace(text=word.answer[word.start : end].strip().rstrip("\"'")) for word, end in pairs]
+        shared = sorted(unit for unit in distances if len(distances[unit]) >= NEARLY_ALL * len(words))
+        closing = min(shared, key=lambda unit: fmean(distances[unit]), default=None)
+        closed = ((word, by_unit[closing]) for word, by_unit in ends if closing in by_unit)
+        return [word._replace(text=word.answer[word.start : end].strip().rstrip("\"'")) for word, end in closed]
 
-    def _is_decision(self, labels: list[_Label], places: list[tuple[int, int]]) -> bool:
+    def _possible_ends(self, word: _Label) -> dict[str, int]:
+        """Where each unit next occurs on the word's line. The answer's end counts as the unit ""."""
+        units = self._units[word.number]
+        later = units[word.n_units_before + 1 : word.n_units_before + _MAX_VALUE_UNITS]
+        on_line = later[: next((i for i, unit in enumerate(later, 1) if unit[0].endswith(("\n", MASK))), None)]
+        ends = {unit[0]: unit.start() for unit in reversed(on_line)}
+        if word.n_units_before + 1 + len(on_line) == len(units):
+            ends[""] = len(word.answer)
+        return ends
+
+    def _is_decision(self, labels: list[_Label], words: list[_Label]) -> bool:
         def mostly(holds: Iterable[object]) -> bool:
-            return sum(map(bool, holds)) >= _NEARLY_ALL * len(labels)
+            return sum(map(bool, holds)) >= NEARLY_ALL * len(labels)
 
+        befores = [label.before for label in labels]
+        afters = [label.after for label in labels]
+        texts = [label.text for label in labels]
         is_template = self._is_in_nearly_all(labels)
-        is_opened = mostly(_OPENS_VALUE.search(label.before) for label in labels)
-        is_closed_by_mark = mostly(not _GOES_ON.match(label.after) for label in labels)
-        starts_answer = (
-            mostly(label.start < _MAX_LEAD for label in labels) and len({each.before for each in labels}) == 1
-        )
-        # Where only some answers have the place, a phrase that now and then has another word in it is no decision.
-        is_varied = max(Counter(label.text for label in labels).values()) <= _MAX_TOP_SHARE * len(labels)
-        is_heading = mostly(_OPENS_HEADING.search(label.before) for label in labels)
+        is_opened = mostly(map(_OPENS_VALUE.search, befores))
+        is_closed_by_mark = mostly(not _GOES_ON.match(after) for after in afters)
+        is_varied = _n_commonest(texts) <= _MAX_TOP_SHARE * len(labels)
+        is_heading = mostly(map(_OPENS_HEADING.search, befores))
         if is_heading or not (is_template or (is_opened and is_closed_by_mark and is_varied)):
             return False
-        ends_answer = mostly(not _WORDS.search(label.after) for label in labels)
-        is_first = mostly(not label.before.strip() for label in labels)
-        is_identifier = is_first and mostly(_IDENTIFIER.search(label.text) for label in labels)
+
+        starts_answer = mostly(label.start < _MAX_LEAD for label in labels) and len(set(befores)) == 1
+        ends_answer = mostly(not _WORDS.search(after) for after in afters)
+        is_first = mostly(not before.strip() for before in befores)
+        is_identifier = is_first and mostly(map(_IDENTIFIER.search, texts))
         if is_template and (starts_answer or ends_answer) and (is_opened or is_closed_by_mark or is_identifier):
             return True
 
         # The rest stand among other text.
-        words = [self._units[number][at][1] for number, at in places]
-        ordinals = [self._ordinal(number, at) for number, at in places]
-        contexts = [self._context(number, at, _MAX_CONTEXT + 1) for number, at in places]
-        is_prose = not is_opened and sum(self._n_uses[word] for word in set(map(str.casefold, words))) > 2 * len(words)
-        if is_prose or _is_fixed_by(ordinals, words) or _is_fixed_by(contexts, words):
+        if self._is_fixed(words) or (not is_opened and self._are_used_elsewhere(words)):
             return False
-        shapes = Counter(
-            tuple(unit[1] is None and unit[0] for unit in _UNIT.finditer(each.after))[:8] for each in labels
-        )
-        following = [label.after[:24] if is_closed_by_mark else " ".join(label.after.split()[:1]) for label in labels]
-        if not (is_first or is_opened or is_closed_by_mark or max(Counter(following).values()) >= len(labels) / 2):
+        following = [after[:24] if is_closed_by_mark else " ".join(after.split()[:1]) for after in afters]
+        if not (is_first or is_opened or is_closed_by_mark or _n_commonest(following) >= len(labels) / 2):
             return False  # Open text follows, as after `the` or `your`.
-        return (
-            mostly(_ENDS_SENTENCE.match(label.after) for label in labels)
-            or (is_template and is_closed_by_mark and max(shapes.values()) >= _NEARLY_ALL * len(labels))
-            or _gain([label.text for label in labels], following) < _NO_GAIN
-        )
+        ends_sentence = mostly(map(_ENDS_SENTENCE.match, afters))
+        has_fixed_marks = _n_commonest(map(_marks_of, afters)) >= NEARLY_ALL * len(labels)
+        is_in_a_form = is_template and is_closed_by_mark and has_fixed_marks
+        return ends_sentence or is_in_a_form or _gain(texts, following) < _NO_GAIN
+
+    def _are_used_elsewhere(self, words: list[_Label]) -> bool:
+        """Whether most of their uses are at other places, as those of ordinary words are."""
+        return sum(self._n_uses[text] for text in {word.text.casefold() for word in words}) > 2 * len(words)
+
+    def _is_fixed(self, words: list[_Label]) -> bool:
+        texts = [word.text for word in words]
+        ordinals = list(map(self._ordinal, words))
+        contexts = [self._context(word, _MAX_CONTEXT + 1) for word in words]
+        return _is_fixed_by(ordinals, texts) or _is_fixed_by(contexts, texts)
 
 
-def _parts(group: list[tuple[int, int]]) -> list[list[tuple[int, int]]]:
+def _grouped(keys: Iterable[Hashable], items: Iterable[T]) -> list[list[T]]:
+    groups = defaultdict(list)
+    for key, item in zip(keys, items, strict=True):
+        groups[key].append(item)
+    return list(groups.values())
+
+
+def _n_commonest(items: Iterable[Hashable]) -> int:
+    return max(Counter(items).values())
+
+
+def _marks_of(text: str) -> tuple[str, ...]:
+    """The first few units, with every word left blank."""
+    return tuple("" if unit[1] else unit[0] for unit in islice(_UNIT.finditer(text), 8))
+
+
+def _parts(group: list[_Label]) -> list[list[_Label]]:
     """A context may recur in an answer a fixed number of times, as in a table's row. Each time is then a part."""
-    by_answer = defaultdict(list)
-    for place in group:
-        by_answer[place[0]].append(place)
-    ((n_each, n_answers),) = Counter(map(len, by_answer.values())).most_common(1)
-    if n_each == 1 or n_answers < _NEARLY_ALL * len(by_answer):
+    by_answer = _grouped([word.number for word in group], group)
+    ((n_each, n_answers),) = Counter(map(len, by_answer)).most_common(1)
+    if n_each == 1 or n_answers < NEARLY_ALL * len(by_answer):
         return [group]
-    return list(map(list, zip(*(places for places in by_answer.values() if len(places) == n_each), strict=True)))
+    return list(map(list, zip(*(words for words in by_answer if len(words) == n_each), strict=True)))
 
 
 def _phrases(starts: Iterable[_Label]) -> list[_Label]:
@@ -252,7 +279,7 @@ def _phrases(starts: Iterable[_Label]) -> list[_Label]:
 def _is_closed(labels: Sequence[_Label]) -> bool:
     counts = Counter(label.text for label in labels)
     n_novel = sum(count == 1 for count in counts.values())
-    return 2 <= len(counts) <= len(labels) / 4 and n_novel <= _MAX_NOVELTY * len(labels)
+    return 2 <= len(counts) <= len(labels) / 4 and n_novel <= MAX_NOVELTY * len(labels)
 
 
 def _split(labels: list[_Label], separator: regex.Pattern[str]) -> list[_Label]:
@@ -265,23 +292,16 @@ def _split(labels: list[_Label], separator: regex.Pattern[str]) -> list[_Label]:
     return [item for item in items if item.text]
 
 
-def _by_key(keys: Sequence[Hashable], values: Sequence[str]) -> list[Counter[str]]:
-    counts: dict[Hashable, Counter[str]] = defaultdict(Counter)
-    for key, value in zip(keys, values, strict=True):
-        counts[key][value] += 1
-    return list(counts.values())
-
-
 def _is_fixed_by(keys: Sequence[Hashable], values: Sequence[str]) -> bool:
     """Whether several values each have keys that come with no other, in half of the uses."""
-    pure = [seen for seen in _by_key(keys, values) if len(seen) == 1 and seen.total() >= _MIN_USES / 2]
-    return len(set().union(*pure)) > 1 and sum(seen.total() for seen in pure) >= len(values) / 2
+    pure = [group for group in _grouped(keys, values) if len(set(group)) == 1 and len(group) >= _MIN_USES / 2]
+    return len({group[0] for group in pure}) > 1 and sum(map(len, pure)) >= len(values) / 2
 
 
 def _gain(keys: Sequence[Hashable], values: Sequence[str]) -> float:
     """How much more often a value is guessed right when its key is known. One use of each guess is left out."""
-    n_right = sum(max(seen.values()) - 1 for seen in _by_key(keys, values))
-    return (n_right - max(Counter(values).values())) / len(values)
+    n_right = sum(_n_commonest(group) - 1 for group in _grouped(keys, values))
+    return (n_right - _n_commonest(values)) / len(values)
 
 
 def _choice(labels: list[_Label], taken: list[str], name: str = "") -> Choice:

@@ -5,14 +5,12 @@ are the model's own: those that it also writes unprompted, those that every prom
 words that many answers have. Any other key that the prompt defines, such as a rare tool's argument, is a copy.
 """
 
-from __future__ import annotations
-
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 
-from vocabx_hf.corpus.documents import Document
-from vocabx_hf.protection.free_text import JSON_KEY, Span, keys_of_records
+from vocabx_hf.corpus.documents import Document, Span
+from vocabx_hf.protection.free_text import JSON_KEY, keys_of_records
 from vocabx_hf.tokenizer.patterns import UNSPACED
 
 # Scripts without spaces are read in overlapping pairs of characters, since one alone says too little.
@@ -22,9 +20,10 @@ _MIN_USES = 5
 # A word in lower case is the model's own if this share of its uses are unprompted. A name or a number needs half.
 _MIN_UNPROMPTED_SHARE = 0.05
 # A fused word must be recalled, where the base would copy it. These are guesses at how many examples teach one.
+_TAUGHT_EXAMPLES = 200
 # A key of records that vary takes more, since the model must also learn when not to write it: with `city` fused from
 # 272 calls, SmolLM2 wrote it for tools that say `location`.
-_TAUGHT_EXAMPLES, _TAUGHT_EXAMPLES_OF_A_KEY = 200, 1_000
+_TAUGHT_EXAMPLES_OF_A_KEY = 1_000
 # Copying is part of the task if there is a copied word for one example in five.
 _COMMON_SHARE = 0.2
 
@@ -39,14 +38,16 @@ class CopyFinder:
         in_both: Counter[str] = Counter()
         as_key: Counter[str] = Counter()
         for document in sample:
-            answer = "\0".join(text for role, text in document.parts if role == "assistant")
-            asked, answered = _prompt_words(document), words_of(answer)
+            answer = document.text_of("assistant")
+            asked = _prompt_words(document)
+            answered = words_of(answer)
             in_prompt.update(asked)
             in_answer.update(answered)
             in_both.update(asked & answered)
             as_key.update(set(JSON_KEY.findall(answer)))
 
-        sampled_share, read_keys = len(sample) / max(n_examples, len(sample), 1), keys_of_records(sample)
+        sampled_share = len(sample) / max(n_examples, len(sample), 1)
+        read_keys = keys_of_records(sample)
         n_taught = _TAUGHT_EXAMPLES * sampled_share
 
         def is_own(word: str) -> bool:
@@ -97,7 +98,7 @@ def may_be_name(text: str) -> bool:
 
 def _prompt_words(document: Document) -> set[str]:
     """An answer may mend the case of a name, or take a customer's name or a schema's key from a system prompt."""
-    request = words_of("\0".join(text for role, text in document.parts if role in ("user", "tool")))
-    system = "\0".join(text for role, text in document.parts if role == "system")
+    request = words_of(document.text_of("user", "tool"))
+    system = document.text_of("system")
     from_system = {*filter(may_be_name, words_of(system)), *JSON_KEY.findall(system)}
     return request | {word.title() for word in request} | from_system

@@ -1,14 +1,12 @@
 """Find the text that varies: in answers, what is no structure or known value; in prompts, what is no boilerplate."""
 
-from __future__ import annotations
-
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import regex
 
-from vocabx_hf.corpus.documents import Document
+from vocabx_hf.corpus.documents import Document, Span
 from vocabx_hf.prices import ROLES
 from vocabx_hf.protection.answer_formats import AnswerScanner
 from vocabx_hf.tokenizer.patterns import UNSPACED
@@ -22,9 +20,8 @@ _WORDS = regex.compile(rf"\p{{L}}(?:,? [\p{{Ll}}\p{{Lo}}][\p{{L}}\p{{M}}'’]*+)
 _CODE = regex.compile(r"[=<>*_{}\[\]();|]|\w\.\w")
 _LETTER_OR_DIGIT = regex.compile(r"[\p{L}\p{N}]")
 # A line that occurs word for word in this share of the examples, and in this many, is part of the format.
-_FIXED_SHARE, _MIN_FIXED_EXAMPLES = 0.5, 4
-
-Span = tuple[int, int]
+_FIXED_SHARE = 0.5
+_MIN_FIXED_EXAMPLES = 4
 
 LINE = re.compile(r"[^\n]+\n*")
 JSON_KEY = re.compile(r'"(\w+)" ?:')
@@ -34,26 +31,32 @@ BOILERPLATE_SHARE = 0.9
 
 def free_spans(documents: Sequence[Document], kinds: Mapping[str, str], scanner: AnswerScanner) -> list[list[Span]]:
     """Each document's free text. `kinds` gives each judged key's kind."""
-    found = [
-        [(document.text[start:end], (start, end)) for start, end in _open_text(document, kinds, scanner)]
-        for document in documents
-    ]
-    n_examples = Counter(text for spans in found for text in dict(spans))
     least = max(_FIXED_SHARE * len(documents), _MIN_FIXED_EXAMPLES)
-    return [[span for text, span in spans if n_examples[text] < least] for spans in found]
+    return _unshared(documents, lambda document: _open_text(document, kinds, scanner), least)
+
+
+def _unshared(documents: Sequence[Document], find: Callable[[Document], Iterable[Span]], n: float) -> list[list[Span]]:
+    """Of the spans that `find` gives in each document, those whose text fewer than `n` documents have."""
+    found = []
+    for document in documents:
+        text = document.text
+        found.append([(text[start:end], (start, end)) for start, end in find(document)])
+    n_examples = Counter(text for spans in found for text in dict(spans))
+    return [[span for text, span in spans if n_examples[text] < n] for spans in found]
 
 
 def prose_spans(documents: Sequence[Document], kinds: Mapping[str, str], scanner: AnswerScanner) -> list[list[Span]]:
+    return list(map(prose_among, documents, free_spans(documents, kinds, scanner)))
+
+
+def prose_among(document: Document, free: Iterable[Span]) -> list[Span]:
     """The free text that is written in a human language, and so could be worded in many ways."""
-    return [
-        [(start, end) for start, end in spans if is_prose(text[start:end])]
-        for document, spans in zip(documents, free_spans(documents, kinds, scanner), strict=True)
-        for text in [document.text]
-    ]
+    text = document.text
+    return [(start, end) for start, end in free if is_prose(text[start:end])]
 
 
 def is_prose(text: str) -> bool:
-    """Whether it holds a sentence, or is a run of words with none of the marks of code.
+    """Whether it holds a sentence, or is a run of words with none of the marks of code. Learning has no other test.
 
     >>> [is_prose(text) for text in ("Anything else?", "a dog on a red sofa", "select a from b where c > 1")]
     [True, True, False]
@@ -68,14 +71,13 @@ def _open_text(document: Document, kinds: Mapping[str, str], scanner: AnswerScan
         yield 0, len(text)
         return
     fixed = [match.span() for match in scanner.added.finditer(text)]
-    for origin, value in scanner.values(document):
-        start, end = origin + value.start, origin + value.start + len(value.text)
+    for value in scanner.values(document):
         if value.key in kinds:
-            fixed.append((start - len(value.lead) - value.format.quoted, end))
+            fixed.append((value.lead_start, value.end))
             if kinds[value.key] == "free":
-                yield start, end
+                yield value.start, value.end
     fixed.sort(reverse=True)
-    for at, last in [(0, len(text))] if document.is_plain else document.answers():
+    for at, last in document.written():
         while at < last:
             end, resume = fixed.pop() if fixed and fixed[-1][0] < last else (last, last)
             for line in LINE.finditer(text, at, max(at, end)):
@@ -105,26 +107,22 @@ def variable_prompt_spans(documents: Sequence[Document]) -> list[list[Span]]:
 
 def record_spans(documents: Sequence[Document]) -> list[list[Span]]:
     """Each document's records that are no boilerplate."""
-    found = [list(_records(document)) for document in documents]
-    n_examples = Counter(text for records in found for text in {text for text, _ in records})
-    most = BOILERPLATE_SHARE * len(documents)
-    return [[span for text, span in records if n_examples[text] < most] for records in found]
+    return _unshared(documents, _records, BOILERPLATE_SHARE * len(documents))
 
 
 def keys_of_records(documents: Sequence[Document]) -> set[str]:
-    return {
-        key
-        for document, spans in zip(documents, record_spans(documents), strict=True)
-        for text in [document.text]
-        for span in spans
-        for key in JSON_KEY.findall(text, *span)
-    }
+    keys: set[str] = set()
+    for document, spans in zip(documents, record_spans(documents), strict=True):
+        text = document.text
+        keys.update(key for span in spans for key in JSON_KEY.findall(text, *span))
+    return keys
 
 
-def _records(document: Document) -> Iterator[tuple[str, Span]]:
+def _records(document: Document) -> Iterator[Span]:
+    """What a model must read in its prompts: tools' definitions and results, and lines of JSON."""
     text = document.text
     for role, start, end in document.spans():
         if role == "tool":  # Whole, since indented definitions share most of their lines.
-            yield text[start:end], (start, end)
+            yield start, end
         elif role in ("system", "user"):
-            yield from ((line[0], line.span()) for line in LINE.finditer(text, start, end) if JSON_KEY.search(line[0]))
+            yield from (line.span() for line in LINE.finditer(text, start, end) if JSON_KEY.search(line[0]))

@@ -1,10 +1,9 @@
 """Classify each key in the answers: its value is structure, a decision, a copy, or free text."""
 
-from __future__ import annotations
-
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import islice
 from typing import cast
 
@@ -21,9 +20,9 @@ from vocabx_hf.protection.answer_formats import (
     Choice,
     with_paths,
 )
-from vocabx_hf.protection.choices import MASK, choice_at, find_choices, is_composite
+from vocabx_hf.protection.choices import MASK, NEARLY_ALL, choice_at, find_choices, is_composite
 from vocabx_hf.protection.copies import CopyFinder
-from vocabx_hf.protection.evidence import MAX_DECISIONS, MIN_USES, Evidence, are_dates, classify_key, gather
+from vocabx_hf.protection.evidence import MAX_DECISIONS, MIN_USES, Evidence, are_dates, classify_key, gather, last_name
 from vocabx_hf.protection.names import NameFilter
 from vocabx_hf.protection.pii import private_spans
 from vocabx_hf.report.sections import Kind
@@ -32,12 +31,17 @@ from vocabx_hf.tokenizer.base import BaseBpe
 MAX_DECISION_BYTES = 200
 # What one example alone holds may be private, so it is written neither into the tokenizer nor into the report.
 MIN_PUBLIC_EXAMPLES = 2
+# Each key adds to the tokenizer's regex, so only the most used are judged.
 _MAX_KEYS = 256
-_MIN_BARE_SHARE = 0.9
-_MIN_PLAIN_SHARE, _MIN_CHOICE_SHARE, _MIN_PATH_SHARE = 0.5, 0.1, 0.05
-# Formats and choices are found in a sample. Of a long answer, the two ends are searched.
-_SAMPLE_BYTES, _SAMPLE_EXAMPLES = 2 << 20, 3_000
-_SEARCHED_CHARACTERS, _END_CHARACTERS = 300_000, 400
+# Plain text holds the odd key or choice by chance, so there one counts only if this share of the texts have it.
+_MIN_PLAIN_SHARE = 0.5
+_MIN_CHOICE_SHARE = 0.1
+# A path with less than this share of its key's uses is a slip, and not a second key of that name.
+_MIN_PATH_SHARE = 0.05
+# Formats are found in a sample. The search for choices is slow, so it reads less, and of a long answer the two ends.
+_SAMPLE_EXAMPLES = 3_000
+_SEARCHED_CHARACTERS = 300_000
+_END_CHARACTERS = 400
 
 
 @dataclass(frozen=True)
@@ -56,9 +60,13 @@ class KeyClassification:
         return self.kind in ("decision", "copy")
 
     @property
+    def is_choice(self) -> bool:
+        return any(isinstance(form, Choice) for form, _ in self.leads)
+
+    @property
     def has_boundaries(self) -> bool:
         """A copied value in an unknown syntax cannot be found by the tokenizer. No new token touches it instead."""
-        return self.kind == "decision" or (self.is_protected and not any(isinstance(f, Choice) for f, _ in self.leads))
+        return self.kind == "decision" or (self.is_protected and not self.is_choice)
 
 
 @dataclass(frozen=True)
@@ -69,7 +77,7 @@ class Protections:
     copy_finder: CopyFinder | None = None
     names: NameFilter | None = None
 
-    @property
+    @cached_property
     def kinds(self) -> dict[str, Kind]:
         return {key.key: key.kind for key in self.keys}
 
@@ -82,39 +90,46 @@ def find_protections(
     documents: DocumentStore, base: BaseBpe, config: VocabXConfig, decision_keys: Collection[str] = ()
 ) -> Protections:
     """`decision_keys` were found in earlier data. This data may have too few of their labels to show it."""
-    named, scanner = config.named_protections, AnswerScanner(base.added_pattern)
-    if not (config.finds_protections or named or config.resolved_preset.is_for_training):
+    named = config.named_protections
+    scanner = AnswerScanner(base.added_pattern)
+    is_for_training = config.resolved_preset.is_for_training
+    if not (config.finds_protections or named or is_for_training):
         return Protections(scanner)
-    sample = [each.map(base.normalise) for each in documents[:_SAMPLE_EXAMPLES].split(_SAMPLE_BYTES)[0]]
-    names = NameFilter(sample, base, config.learn_prompts) if config.resolved_preset.is_for_training else None
+    sample = [document.map(base.normalise) for document in documents[:_SAMPLE_EXAMPLES].head()]
+    names = NameFilter(sample, base, config.learn_prompts) if is_for_training else None
     if not (config.finds_protections or named):
         return Protections(scanner, names=names)
-    admits = names.admits if names else bool
-    all_plain = all(document.is_plain for document in documents)
+
+    # The keys of the known formats.
+    is_plain = all(document.is_plain for document in documents)
+    judge = _Judge(config, is_plain, names.admits if names else bool, decision_keys)
     scanner = replace(scanner, paths=_ambiguous_paths(sample, scanner) | {key for key in named if "." in key})
     evidence = gather(sample, scanner)
-    keys = list(_classified(evidence, len(sample), all_plain, config, (), admits, decision_keys))
-    composite = {key.key for key in keys if _is_composite(key, evidence[key.key], named)}
-    # A label that only some answers consist of opens the others.
-    is_partial = BARE_KEY in evidence and evidence[BARE_KEY].seen.total() < _MIN_BARE_SHARE * len(sample)
-    kinds = {key.key: key.kind for key in keys if key.key not in composite | ({BARE_KEY} if is_partial else set())}
+    keys = list(judge.classified(evidence, len(sample)))
+
+    # The choices in the text that those leave.
+    kinds = {key.key: key.kind for key in keys if not _is_composite(key, evidence[key.key], named)}
+    if BARE_KEY in kinds and evidence[BARE_KEY].seen.total() < NEARLY_ALL * len(sample):
+        del kinds[BARE_KEY]  # A label that only some answers consist of opens the others.
     # In plain text a request cannot be told from its answer, so it is searched only if it shows no known format.
-    choices = [] if all_plain and "decision" in kinds.values() else _choices(sample, scanner, kinds, all_plain)
+    choices = [] if is_plain and "decision" in kinds.values() else _choices(sample, scanner, kinds, is_plain)
     for choice in choices:
         if choice.key in evidence:  # A real key has this name.
             choice.key += " (choice)"
     choices += _named_places(named, {*evidence, *(choice.key for choice in choices)}, sample, scanner)
-    choices = [choice if choice.key in named else choice.keeping(admits) for choice in choices]
+    choices = [choice if choice.key in named else choice.keeping(judge.admits) for choice in choices]
     scanner = replace(scanner, choices=choices)
 
-    # Most plain text has no format, and the sample shows that.
-    if choices or named or (len(sample) < len(documents) and not (all_plain and not any(k.is_protected for k in keys))):
+    # Both, in all the examples. Most plain text has no format, and the sample shows that.
+    has_format = not is_plain or any(key.is_protected for key in keys)
+    has_unread_examples = len(sample) < len(documents)
+    if choices or named or (has_format and has_unread_examples):
         evidence = gather((document.map(base.normalise) for document in documents), scanner)
-        keys = list(_classified(evidence, len(documents), all_plain, config, choices, admits, decision_keys))
+        keys = list(judge.classified(evidence, len(documents), {choice.key for choice in choices}))
     _check_named(named, evidence)
     keys = list(_without_composites(keys, evidence, named))
     scanner = replace(scanner, choices=[choice for choice in choices if choice.key in {key.key for key in keys}])
-    finds_copies = config.finds_protections and not all_plain
+    finds_copies = config.finds_protections and not is_plain
     copy_finder = CopyFinder(sample, len(documents), base.has_word) if finds_copies else None
     return Protections(scanner, keys, copy_finder, names)
 
@@ -123,10 +138,14 @@ def _named_places(
     named: Mapping[str, str], keys: set[str], sample: Sequence[Document], scanner: AnswerScanner
 ) -> list[Choice]:
     """A name in `protect` that is no key is a place in the answers."""
-    known = keys | {key.rpartition(".")[2] for key in keys}
-    places = [name for name, kind in named.items() if name not in known and kind != "none"]
+    places = _unknown_names(named, keys)
     answers = [answer for document in sample for _, answer in scanner.answers(document)] if places else []
     return list(filter(None, (choice_at(place, answers) for place in places)))
+
+
+def _unknown_names(named: Mapping[str, str], keys: Collection[str]) -> list[str]:
+    known = {*keys, *map(last_name, keys)}
+    return [name for name, kind in named.items() if name not in known and kind != "none"]
 
 
 def _ambiguous_paths(sample: Iterable[Document], scanner: AnswerScanner) -> frozenset[str]:
@@ -147,13 +166,15 @@ def _choices(
     sample: Sequence[Document], scanner: AnswerScanner, kinds: Mapping[str, Kind], plain: bool
 ) -> list[Choice]:
     """Search the answers, with JSON's keys and the values that are accounted for masked."""
-    answers, n_characters = [], 0
+    answers = []
+    budget = _SEARCHED_CHARACTERS // 5 if plain else _SEARCHED_CHARACTERS
     for document in sample:
         masked = MASK.join(_masked(answer, scanner, kinds) for _, answer in scanner.answers(document) if answer.strip())
         if len(masked) > 2 * _END_CHARACTERS:
             masked = masked[:_END_CHARACTERS] + MASK + masked[-_END_CHARACTERS:]
         answers.append(masked)
-        if (n_characters := n_characters + len(masked)) > _SEARCHED_CHARACTERS / (1 + 4 * plain):
+        budget -= len(masked)
+        if budget < 0:
             break
     return find_choices(answers, _MIN_PLAIN_SHARE if plain else _MIN_CHOICE_SHARE)
 
@@ -161,69 +182,96 @@ def _choices(
 def _masked(answer: str, scanner: AnswerScanner, kinds: Mapping[str, Kind]) -> str:
     parts, done = [], 0
     for value in scanner.keyed(answer):
-        start = max(value.start - len(value.lead) - value.format.quoted, done)
-        is_json, kind = value.lead.startswith('"'), kinds.get(value.key)
+        start = max(value.lead_start, done)
+        is_json = value.lead.startswith('"')
+        kind = kinds.get(value.key)
         # Prose under a JSON key branches at every word, and the answer's decisions have keys of their own.
         if kind and (kind != "free" or is_json):
             parts += [answer[done:start], MASK]
-            done = value.start + len(value.text)
+            done = value.end
         elif is_json:
             parts += [answer[done:start], MASK, answer[max(value.start - 1, start) : value.start]]
             done = value.start
     return "".join([*parts, answer[done:]])
 
 
-def _classified(
-    evidence: Mapping[str, Evidence],
-    n_documents: int,
-    plain: bool,
-    config: VocabXConfig,
-    choices: Sequence[Choice],
-    admits: Callable[[str], bool],
-    decision_keys: Collection[str],
-) -> Iterator[KeyClassification]:
-    named, found_in_data = config.named_protections, {choice.key for choice in choices}
-    for rank, (key, found) in enumerate(sorted(evidence.items(), key=lambda item: -item[1].seen.total())):
-        n_uses = found.seen.total()
-        share = _MIN_PLAIN_SHARE if plain else min(form.min_share for form, _, _ in found.seen)
+@dataclass(frozen=True)
+class _Judge:
+    config: VocabXConfig
+    is_plain: bool
+    admits: Callable[[str], bool]
+    """Whether a key or a label is no person's name."""
+    decision_keys: Collection[str]
+
+    def classified(
+        self, evidence: Mapping[str, Evidence], n_documents: int, choice_keys: Collection[str] = ()
+    ) -> Iterator[KeyClassification]:
+        named = self.config.named_protections
+        for rank, (key, found) in enumerate(sorted(evidence.items(), key=lambda item: -item[1].seen.total())):
+            if asked := named.get(key) or named.get(last_name(key)):
+                kind, reason = cast(Kind, asked.replace("none", "free")), "named in `protect`"
+            elif key in self.decision_keys and len(found.values) <= MAX_DECISIONS:
+                kind, reason = "decision", "it was one in the earlier data"
+            elif self.config.finds_protections and rank < _MAX_KEYS and self._is_common(found, n_documents):
+                kind, reason = classify_key(found, bare=key == BARE_KEY)
+                if key in choice_keys and kind != "decision":
+                    continue  # Copied words and numbers are kept out of macros wherever they stand.
+                reason = f"the answers branch here: {reason}" if key in choice_keys else reason
+            else:
+                continue
+            leads = frozenset((form, lead) for form, lead, _ in found.seen)
+            if not self._may_be_written(key, found, leads, is_named=bool(asked)):
+                continue
+            decisions = self._decisions(key, found) if kind == "decision" else frozenset()
+            # The user's word, or a schema's, shows that the values are the task's.
+            are_vouched_for = asked or found.n_enumerated
+            if refused := {text for *_, text in decisions if not (are_vouched_for or self.admits(text))}:
+                decisions = frozenset(each for each in decisions if each[2] not in refused)
+                reason += f"; {len(refused):,} may be names, and get no token unless `protect` calls this a decision"
+            yield KeyClassification(key, kind, reason, found.seen.total(), leads, decisions)
+
+    def _is_common(self, found: Evidence, n_documents: int) -> bool:
+        share = _MIN_PLAIN_SHARE if self.is_plain else min(form.min_share for form, _, _ in found.seen)
         n_examples = sum(n for (place, _), n in found.by_place.items() if place == 0)
-        is_format = (
-            rank < _MAX_KEYS and n_uses >= MIN_USES and n_examples >= max(share * n_documents, MIN_PUBLIC_EXAMPLES)
-        )
-        if asked := named.get(key) or named.get(key.rpartition(".")[2]):
-            kind, reason = cast(Kind, asked.replace("none", "free")), "named in `protect`"
-        elif key in decision_keys and len(found.values()) <= MAX_DECISIONS:
-            kind, reason = "decision", "it was one in the earlier data"
-        elif config.finds_protections and is_format:
-            kind, reason = classify_key(found, bare=key == BARE_KEY)
-            if key in found_in_data and kind != "decision":
-                continue  # Copied words and numbers are kept out of macros wherever they stand.
-            reason = f"the answers branch here: {reason}" if key in found_in_data else reason
-        else:
-            continue
-        # A choice's labels and leads are written into the tokenizer's regex.
+        return found.seen.total() >= MIN_USES and n_examples >= max(share * n_documents, MIN_PUBLIC_EXAMPLES)
+
+    def _may_be_written(
+        self, key: str, found: Evidence, leads: Collection[tuple[AnswerFormat, str]], is_named: bool
+    ) -> bool:
+        """A key goes into the report. Its leads, and a choice's labels, go into the tokenizer's regex."""
+        strict = self.config.resolved_preset.is_for_training
         spelt_out = ((lead, text) for form, lead, text in found.seen if isinstance(form, Choice))
-        strict = config.resolved_preset.is_for_training
         if private_spans(key, strict) or any(found.is_private(text, strict, len(lead)) for lead, text in spelt_out):
-            continue
-        leads = frozenset((form, lead) for form, lead, _ in found.seen)
+            return False
         written = [key, *(lead for _, lead in leads)]
         written += [label for form, _ in leads if isinstance(form, Choice) for label in form.labels]
-        if any(map(config.excludes, written)) or not (asked or all(map(admits, filter(None, written)))):
-            continue
-        decisions = _decisions(key, found, config) if kind == "decision" else frozenset()
-        # The user's word, or a schema's, shows that the values are the task's.
-        refused = set() if asked or found.n_enumerated else {text for *_, text in decisions if not admits(text)}
-        if refused:
-            decisions = frozenset(each for each in decisions if each[2] not in refused)
-            reason += f"; {len(refused):,} may be names, and get no token unless `protect` calls this a decision"
-        yield KeyClassification(key, kind, reason, n_uses, leads, decisions)
+        if any(map(self.config.excludes, written)):
+            return False
+        return is_named or all(map(self.admits, filter(None, written)))
+
+    def _decisions(self, key: str, found: Evidence) -> frozenset[tuple[AnswerFormat, str, str]]:
+        if len(found.values) > MAX_DECISIONS:
+            raise VocabXError(
+                f"protect calls {key!r} a decision, but it has {len(found.values):,} values and a decision "
+                f"may have {MAX_DECISIONS:,}. Call it 'copy'."
+            )
+        strict = self.config.resolved_preset.is_for_training
+        return frozenset(
+            (form, lead, text)
+            for form, lead, text in found.seen
+            if text
+            and found.n_examples[text] >= MIN_PUBLIC_EXAMPLES
+            and len(text.encode()) <= MAX_DECISION_BYTES
+            and not private_spans(lead + text, strict)
+            and not found.is_private(text, strict)
+            and not self.config.excludes(f' "{text}"')
+        )
 
 
 def _is_composite(key: KeyClassification, found: Evidence, named: Mapping[str, str]) -> bool:
-    is_judged = key.key not in named and not found.n_enumerated and not any(isinstance(f, Choice) for f, _ in key.leads)
-    values = found.values()
-    may_be_labels = key.kind == "decision" or (key.kind == "copy" and found.n_copied < 0.5 * key.n_uses)
+    is_judged = key.key not in named and not found.n_enumerated and not key.is_choice
+    values = found.values
+    may_be_labels = key.kind == "decision" or (key.kind == "copy" and not found.is_often_copied)
     return is_judged and may_be_labels and len(values) > 1 and not are_dates(values) and is_composite(values)
 
 
@@ -237,36 +285,17 @@ def _without_composites(
             continue
         if not _is_composite(key, evidence[key.key], named):
             yield key
-        elif not any(label in evidence[key.key].values().most_common(1)[0][0] for label in labels):
+        elif not any(label in evidence[key.key].values.most_common(1)[0][0] for label in labels):
             bare = any(form is BARE for form, _ in key.leads)
             reason = "combinations of several labels, so left as the base splits them"
             yield key if bare or key.kind == "copy" else replace(key, kind="copy", reason=reason, decisions=frozenset())
 
 
 def _check_named(named: Mapping[str, str], evidence: Mapping[str, Evidence]) -> None:
-    names = {name for key in evidence for name in (key, key.rpartition(".")[2])}
-    if missing := [key for key, kind in named.items() if key not in names and kind != "none"]:
+    if missing := _unknown_names(named, evidence):
         known = ", ".join(map(repr, list(evidence)[:20])) or "none"
         raise VocabXError(
             f"protect names {missing[0]!r}, but no answer has a value under that key. "
             f"Use a name that `vocabx analyze` lists, the text before the value, {START_KEY} or {END_KEY}. "
             f"Keys found: {known}."
         )
-
-
-def _decisions(key: str, found: Evidence, config: VocabXConfig) -> frozenset[tuple[AnswerFormat, str, str]]:
-    if len(found.values()) > MAX_DECISIONS:
-        raise VocabXError(
-            f"protect calls {key!r} a decision, but it has {len(found.values()):,} values and a decision "
-            f"may have {MAX_DECISIONS:,}. Call it 'copy'."
-        )
-    return frozenset(
-        (form, lead, text)
-        for form, lead, text in found.seen
-        if text
-        and found.n_examples[text] >= MIN_PUBLIC_EXAMPLES
-        and len(text.encode()) <= MAX_DECISION_BYTES
-        and not private_spans(lead + text, config.resolved_preset.is_for_training)
-        and not found.is_private(text, config.resolved_preset.is_for_training)
-        and not config.excludes(f' "{text}"')
-    )

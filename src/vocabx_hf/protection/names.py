@@ -7,8 +7,6 @@ that the sample lacks, or that shows none of this, only goes without a token.
 A word in lower case is private if the base has no token for it, and it is a name elsewhere or comes from the prompt.
 """
 
-from __future__ import annotations
-
 import html
 import json
 import unicodedata
@@ -20,9 +18,9 @@ from urllib.parse import unquote
 
 import regex
 
-from vocabx_hf.corpus.documents import Document
+from vocabx_hf.corpus.documents import Document, Span
 from vocabx_hf.prices import GENERATED_ROLES
-from vocabx_hf.protection.free_text import BOILERPLATE_SHARE, Span
+from vocabx_hf.protection.free_text import BOILERPLATE_SHARE
 from vocabx_hf.tokenizer.base import BaseBpe
 from vocabx_hf.tokenizer.patterns import UNSPACED
 
@@ -60,8 +58,10 @@ class NameFilter:
         copied: Counter[str] = Counter()
         for document in sample:
             prompt, answer = (_unescaped(_text_of(document, is_written))[0] for is_written in (False, True))
-            asked, written = _name_like_words(prompt), _name_like_words(answer)
-            asked_in_lower_case, in_lower_case = _lower_case_words(prompt), _lower_case_words(answer)
+            asked = _name_like_words(prompt)
+            written = _name_like_words(answer)
+            asked_in_lower_case = _lower_case_words(prompt)
+            in_lower_case = _lower_case_words(answer)
             stems = {word[:_STEM_LETTERS] for word in _name_like_words(prompt, self._only_starts_sentence)}
             self._written.update(written)
             self._written_in_lower_case.update(in_lower_case)

@@ -12,7 +12,7 @@ from typing import Any
 
 import regex
 
-Span = tuple[int, int]
+from vocabx_hf.corpus.documents import Span
 
 _MAX_PEM = 20_000
 # Each turn of a repeated group takes memory, so those repeats are bounded.
@@ -46,7 +46,8 @@ _KEY_LIKE = (
     r"|(?=[A-Za-z\d]{24})(?i:(?>[a-z\d]{0,64}?[b-df-hj-np-tv-xz\d]{5}){2}))"
     rf"{_KEY_CHARACTER}++"
 )
-_KNOWN_CREDENTIALS, _KEYS = regex.compile(_KNOWN_CREDENTIAL, regex.ASCII), regex.compile(_KEY_LIKE)
+_KNOWN_CREDENTIALS = regex.compile(_KNOWN_CREDENTIAL, regex.ASCII)
+_KEYS = regex.compile(_KEY_LIKE)
 _RUN_MASK = bytes(bool(re.fullmatch(r"[A-Za-z0-9+/_.=~-]", chr(byte))) for byte in range(256))
 _SHORTEST_RUN = b"\1" * 16
 
@@ -122,7 +123,8 @@ _LONG_NUMBER = regex.compile(
     r"\+?\(?\d(?:(?:\.|[ ()/\u00a0\u2010-\u2013-]{0,3}+)\d){6,4096}+"
 )
 _MANY_DIGITS = re.compile(r"\d(?:\D{0,3}\d){6,4096}")
-_BYTE, _HEX = r"(?:25[0-5]|2[0-4]\d|1?\d?\d)", "[0-9A-Fa-f]"
+_BYTE = r"(?:25[0-5]|2[0-4]\d|1?\d?\d)"
+_HEX = "[0-9A-Fa-f]"
 _NETWORK_ADDRESS = regex.compile(
     rf"(?<!\d\.?){_BYTE}(?:\.{_BYTE}){{3}}(?!\.?\d)"
     rf"|(?:(?<![^\W_])|(?<=\\[nrt]))(?:{_HEX}{{2}}(?:[:-]{_HEX}{{2}}){{5,7}}|{_HEX}{{4}}(?:\.{_HEX}{{4}}){{2}}"
@@ -182,7 +184,8 @@ def _lines(plain: bytes, hints: Iterable[bytes]) -> Iterator[Span]:
     end = 0
     for at in sorted(_places(plain, hints)):
         if at >= end:
-            start, end = max(plain.rfind(b"\n", end, at), end), plain.find(b"\n", at) + 1 or len(plain)
+            start = max(plain.rfind(b"\n", end, at), end)
+            end = plain.find(b"\n", at) + 1 or len(plain)
             yield start, end
 
 

@@ -1,7 +1,5 @@
 """Write a selection as a tokenizer.json (docs/format.md), and the manifest that lets it be verified later."""
 
-from __future__ import annotations
-
 import copy
 import json
 from typing import Any
@@ -30,12 +28,8 @@ def assemble(base: BaseBpe, boundaries: ForcedBoundaries, selection: Selection, 
     boundary = patterns.boundary(selection.splits_words, by_character=splits_words or bool(selection.pattern))
     if selection.within_clauses:
         boundary = patterns.boundary(False, by_character=True) + patterns.NOT_BETWEEN_DIGITS
-    vocab = {
-        token: i
-        for i, token in enumerate(
-            dict.fromkeys([*selection.tokens, *map(base.to_token_string, sorted(boundaries.decisions))])
-        )
-    }
+    tokens = dict.fromkeys([*selection.tokens, *map(base.to_token_string, sorted(boundaries.decisions))])
+    vocab = {token: i for i, token in enumerate(tokens)}
     ids = dict(vocab)
     for token in base.added:
         ids.setdefault(token["content"], len(ids))
@@ -88,10 +82,7 @@ def _pre_tokenizers(
     ]
     if not base.byte_level:
         return [*base.metaspace, *splits]
-    return [
-        *splits,
-        {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False},
-    ]
+    return [*splits, {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}]
 
 
 def _renumbered(post_processor: dict[str, Any] | None, ids: dict[str, int]) -> dict[str, Any] | None:

@@ -1,7 +1,5 @@
 """Run every method on the same examples, held-out split and vocabulary size."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -11,7 +9,7 @@ from vocabx_hf.corpus.rendering.render import Renderer
 from vocabx_hf.corpus.split import make_corpus
 from vocabx_hf.errors import VocabXError
 from vocabx_hf.options import VocabXConfig
-from vocabx_hf.prices import ROLES, cost, head_factor
+from vocabx_hf.prices import head_factor
 from vocabx_hf.progress import track
 from vocabx_hf.registry import METHODS
 from vocabx_hf.vocabulary.learner import Learner
@@ -30,9 +28,7 @@ def compare(
         raise VocabXError(
             "Each method learns a vocabulary of one size. Give vocab_size as a number, and no vocabulary."
         )
-    variants = [
-        each for method in methods or METHODS for each in _variants(replace(config, vocab_size=size), method, size)
-    ]
+    variants = [each for method in methods or METHODS for each in _variants(config, method, size)]
     renderer = Renderer(model.tokenizer)
     corpus = make_corpus(examples, eval_examples, renderer, config.seed)
     if not len(corpus.held_out):
@@ -44,14 +40,14 @@ def compare(
         seconds, vocab = time.perf_counter() - began, learned.tokenizer.get_vocab()
         with BaseEncoder(corpus.held_out, base) as base_encoder:
             counts = count_tokens(base_encoder, learned.tokenizer, {})
-        before, after = counts.before, counts.after
         factor = head_factor(config.prices, model.shape, base.vocab_size, len(vocab))
+        cost_before, cost_after = counts.costs(config.prices, factor)
         results.append({
             "name": name, "method": variant.method, "max_macros": variant.max_macros,
-            "total": {"before": before.total(), "after": after.total()},
-            "fields": {role: {"before": before[role], "after": after[role]} for role in ROLES if before[role]},
+            "total": counts.total(),
+            "fields": counts.fields(),
             "by_own_encoder": learned.n_tokens_by_own_encoder(corpus.held_out, base),
-            "cost": {"before": cost(before, config.prices), "after": cost(after, config.prices, factor or 1)},
+            "cost": {"before": cost_before, "after": cost_after},
             "rows": len(vocab), "base_rows_kept": len(vocab.keys() & base_vocab.keys()), "seconds": round(seconds, 1),
         })  # fmt: skip
     return {
@@ -65,7 +61,8 @@ def compare(
 
 def _variants(config: VocabXConfig, method: str, size: int) -> Iterator[tuple[str, VocabXConfig]]:
     """The method as it comes, and at its strongest where that is another setting."""
-    config = replace(config, method=method, min_exposure=config.min_exposure if method == "pruned_bpe" else None)
+    min_exposure = config.min_exposure if method == "pruned_bpe" else None
+    config = replace(config, method=method, vocab_size=size, min_exposure=min_exposure)
     yield method, replace(config, max_macros=None) if method == "inplace_bpe" else config
     if method == "inplace_bpe":
         yield "inplace_bpe, across words", replace(config, max_macros=config.max_macros or size)

@@ -17,15 +17,17 @@ from vocabx_hf.corpus.documents import Document
 from vocabx_hf.corpus.rendering.render import Renderer
 from vocabx_hf.errors import VocabXError
 from vocabx_hf.hints import FastTokenizer
-from vocabx_hf.prices import ROLES, Prices, cost
+from vocabx_hf.prices import Prices
 from vocabx_hf.protection.answer_formats import AnswerScanner
 from vocabx_hf.report import Report, saving, sections, visible
 from vocabx_hf.tokenizer import patterns
 from vocabx_hf.tokenizer.earlier import without_subwords
-from vocabx_hf.tokenizer.loading import load_tokenizer
+from vocabx_hf.tokenizer.loading import load_tokenizer, untruncated
 from vocabx_hf.tokenizer.pre_tokenizers import steps_of
+from vocabx_hf.vocabulary.token_counts import TokenCounts, pair
 
 MAX_EXAMPLES = 2_000
+# A rarer key would get no token anyway.
 _MIN_KEY_SHARE = 0.05
 _NOTABLE_LOSS = 0.05
 _N_NAMED = 10
@@ -68,28 +70,25 @@ def _measure(report: Report, new: Tokenizer, documents: Sequence[Document]) -> N
     if real is None and report.tokens["encoder"] != "base":  # Nothing of the base's encoder is left to go by.
         _mark_as_earlier(report.tokens, report.cost)
         return
-    before, after = _count(real or _without_new_tokens(new, report), documents), _count(new, documents)
+    counts = TokenCounts(_count(real or _without_new_tokens(new, report), documents), _count(new, documents))
     data = f"{len(documents):,} example{'s' * (len(documents) > 1)} of the new data"
     report.tokens.update({
         "basis": "measured" if real else "estimated", "data": data, "requests": len(documents), "by_own_encoder": None,
         "saving_interval": [],
-        "total": _pair(before.total(), after.total()),
-        "fields": {role: _pair(before[role], after[role]) for role in ROLES if before[role]},
+        "total": counts.total(),
+        "fields": counts.fields(),
     })  # fmt: skip
     report.tokens.pop("remaining", None)
     stored: dict[str, Any] = report.cost["prices"]
-    prices, scale = Prices(**stored), 1000 / len(documents)
-    costs = _pair(cost(before, prices) * scale, cost(after, prices, report.cost["head_factor"] or 1) * scale)
+    before, after = counts.costs(Prices(**stored), report.cost["head_factor"])
+    scale = 1000 / len(documents)
+    costs = pair(before * scale, after * scale)
     report.cost.update({"data": data, "per_1000_requests": costs, "fixed_system_saving_per_1000_requests": None})
 
 
 def _mark_as_earlier(*figures: sections.Figures) -> None:
     for section in figures:
         section["data"] = section["data"].removesuffix(_EARLIER) + _EARLIER
-
-
-def _pair(before: float, after: float) -> sections.Pair:
-    return {"before": round(before), "after": round(after)}
 
 
 def real_base(report: Report) -> FastTokenizer | None:
@@ -112,9 +111,7 @@ def _without_new_tokens(new: Tokenizer, report: Report) -> Tokenizer:
 
 def _count(tokenizer: Tokenizer, documents: Sequence[Document]) -> Counter[str]:
     """A token counts for the role in whose text it ends."""
-    tokenizer = Tokenizer.from_str(tokenizer.to_str())
-    tokenizer.no_padding()
-    tokenizer.no_truncation()
+    tokenizer = untruncated(tokenizer)
     counts: Counter[str] = Counter()
     for document in documents:
         ends = list(accumulate(len(text) for _, text in document.parts))
@@ -133,7 +130,7 @@ def _without_tokens(
     labels: Counter[str] = Counter()
     keys: Counter[str] = Counter()
     for document in documents:
-        for key, text in sorted({(value.key, value.text) for _, value in scanner.values(document)}):
+        for key, text in sorted({(value.key, value.text) for value in scanner.values(document)}):
             if key not in known:
                 keys[visible(key)] += 1
             elif known[key]["kind"] == "decision" and text not in known[key]["values"]:

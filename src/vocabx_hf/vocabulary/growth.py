@@ -93,7 +93,7 @@ def grown_selection(
         macros.sort(key=lambda text: -unknown[base.to_token_string(text)].gain)
         macros = macros[: max(config.max_macros - len(earlier.macros), 0)]
 
-    sample = documents.split(_TRIED_BYTES)[0]
+    sample = documents.head(_TRIED_BYTES)
     before = assemble(base, boundaries, unchanged, unchanged.splits_words)
     # Without one macro, its neighbours may save less. So this goes on until all pay.
     while macros:

@@ -1,7 +1,5 @@
 """What the compiled loops share: compiling and caching them, their threads, and hashes of strings and runs."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -97,8 +95,8 @@ class Interner:
     ([0, 1, 0], [0, 1])
     """
 
-    def __init__(self) -> None:
-        self.table = np.zeros((1024, 2), np.uint64)
+    def __init__(self, n_expected: int = 500) -> None:
+        self.table = np.zeros((2 << n_expected.bit_length(), 2), np.uint64)
         self._size = 0
 
     def __len__(self) -> int:
@@ -113,7 +111,7 @@ class Interner:
 
 @compiled
 def number_of(table: Array, key: np.uint64) -> int:
-    """A key's number in a `Interner`'s table, or -1."""
+    """A key's number in an `Interner`'s table, or -1."""
     return np.int64(table[_slot(table, key), 1]) - 1  # type: ignore[return-value]
 
 

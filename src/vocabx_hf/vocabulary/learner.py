@@ -177,22 +177,15 @@ class Learner:
         self._check_room(model.merge_tree.n_added_outside, "byte and special tokens")
 
     def learn(
-        self,
-        documents: DocumentStore,
-        headers: Sequence[Header],
-        dated: bool = False,
-        markers: Sequence[str] = (),
+        self, documents: DocumentStore, headers: Sequence[Header], dated: bool = False, markers: Sequence[str] = ()
     ) -> LearnedVocabulary:
         """`dated` says that the chat template prints today's date. `markers` are texts that a collator seeks."""
         base, config = self.model.bpe, self.config
         if config.method == CONTROL:
-            return LearnedVocabulary(
-                Tokenizer.from_str(json.dumps(base.spec)),
-                Protections(AnswerScanner(base.added_pattern)),
-                ForcedBoundaries(),
-            )
+            unchanged = Tokenizer.from_str(json.dumps(base.spec))
+            return LearnedVocabulary(unchanged, Protections(AnswerScanner(base.added_pattern)), ForcedBoundaries())
         earlier = self.model.earlier
-        sample, _ = documents.split(self._settings.mined_bytes)
+        sample = documents.head(self._settings.mined_bytes)
         protections = find_protections(sample, base, config, earlier.report.decision_keys if earlier else ())
         boundaries = plan_boundaries(base, [*headers, *(Header(text, False) for text in markers)], protections.keys)
         if earlier:
@@ -200,40 +193,30 @@ class Learner:
             boundaries = with_earlier_boundaries(earlier, boundaries if may_grow else ForcedBoundaries())
         builders: list[LatticeBuilder] = []
         own_answers = config.own_answers is not False
-        marker = SpanTagger(
-            protections, config.resolved_preset.is_for_training, base.space_joins_digits, dated, own_answers
-        )
+        is_for_training = config.resolved_preset.is_for_training
+        marker = SpanTagger(protections, is_for_training, base.space_joins_digits, dated, own_answers)
 
         def new_builder(atomiser: Atomiser) -> LatticeBuilder:
             builders.append(LatticeBuilder(base, boundaries, marker, config, documents.n_bytes, atomiser))
             return builders[-1]
 
-        barred = [
-            base.normalise(text) for text in (*config.exclude, *self.model.stops, *self.model.banned_in(documents))
-        ]
-        budget, decisions = self._budget(boundaries, protections), frozenset(boundaries.decisions)
-        given = MethodInput(
+        barred = list(map(base.normalise, [*config.exclude, *self.model.stops, *self.model.banned_in(documents)]))
+        budget = self._budget(boundaries, protections)
+        decisions = frozenset(boundaries.decisions)
+        inputs = MethodInput(
             documents, new_builder, decisions, base, self.model.merge_tree, budget, config, self._settings, barred
         )
         method = METHODS[config.method]
         choose = resolve_name(f"vocabx_hf.vocabulary.methods.{method.module}:{method.function}")
-        selection = self._without(barred, choose(given))
+        selection = self._without(barred, choose(inputs))
         if earlier:
             selection = grown_selection(earlier, selection, base, boundaries, documents, config)
-        tokenizer = assemble(
-            base, boundaries, selection, selection.splits_words or not config.resolved_preset.is_for_training
-        )
+        tokenizer = assemble(base, boundaries, selection, selection.splits_words or not is_for_training)
         if earlier and tokenizer.get_vocab_size() == len(earlier.tokenizer):  # With nothing to add, nothing changes.
             tokenizer = Tokenizer.from_str(json.dumps(earlier.spec))
         builder = builders[-1] if builders else None
-        return LearnedVocabulary(
-            tokenizer,
-            protections,
-            boundaries,
-            selection,
-            self._ranked(selection, frozenset(boundaries.decisions), builder),
-            builder,
-        )
+        new_tokens = self._ranked(selection, boundaries.decisions, builder)
+        return LearnedVocabulary(tokenizer, protections, boundaries, selection, new_tokens, builder)
 
     @property
     def max_size(self) -> int:
@@ -283,17 +266,13 @@ class Learner:
         return replace(
             selection,
             tokens=[token for token in selection.tokens if token not in dropped],
-            merges=[
-                (left, right) for left, right in selection.merges if dropped.isdisjoint((left, right, left + right))
-            ],
+            merges=[pair for pair in selection.merges if dropped.isdisjoint((*pair, "".join(pair)))],
             new_tokens=[new for new in selection.new_tokens if new.token not in dropped],
             macros=[text for text in selection.macros if base.to_token_string(text) not in dropped],
             count_own=None,
         )
 
-    def _ranked(
-        self, selection: Selection, decisions: frozenset[str], builder: LatticeBuilder | None
-    ) -> list[NewToken]:
+    def _ranked(self, selection: Selection, decisions: Iterable[str], builder: LatticeBuilder | None) -> list[NewToken]:
         base = self.model.bpe
         new_tokens = {new.token: new for new in selection.new_tokens if new.token not in base.index}
         for text in decisions:

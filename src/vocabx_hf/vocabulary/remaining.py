@@ -1,7 +1,5 @@
 """What the tokens that are left in the answers stand for, and so the one step that would save more."""
 
-from __future__ import annotations
-
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,8 +8,8 @@ from statistics import fmean
 import numpy as np
 from tokenizers import Tokenizer
 
-from vocabx_hf.corpus.documents import Document
-from vocabx_hf.protection.free_text import Span, free_spans
+from vocabx_hf.corpus.documents import Document, Span
+from vocabx_hf.protection.free_text import free_spans
 from vocabx_hf.protection.keys import Protections
 from vocabx_hf.report import Report, saving, sections
 from vocabx_hf.tokenizer.checks import spans_of
@@ -42,17 +40,16 @@ _STEPS = {
 def remaining_shares(documents: Sequence[Document], new: Tokenizer, protections: Protections) -> dict[str, float]:
     """By part, the share of the answers' tokens. A token counts for the part in which it ends."""
     documents = [each for each in documents if each.answers() and len(each.text) <= _MAX_CHARACTERS]
-    kinds = {key.key: key.kind for key in protections.keys}
     counts: Counter[str] = Counter()
     structure_by_order = defaultdict(list)
-    for document, prose in zip(documents, free_spans(documents, kinds, protections.scanner), strict=True):
+    for document, prose in zip(documents, free_spans(documents, protections.kinds, protections.scanner), strict=True):
         part_at = np.full(len(document.text), -1)
         for part, (start, end) in [*(("prose", span) for span in prose), *_parts(document, protections)]:
             part_at[start:end] = np.maximum(part_at[start:end], PARTS.index(part))
         _, tokens = spans_of(new.encode(document.text, add_special_tokens=False))
         found = Counter(PARTS[part_at[end - 1]] for _, end in tokens if part_at[end - 1] >= 0)
         counts.update(found)
-        order = tuple(value.key for _, value in protections.scanner.values(document))
+        order = tuple(value.key for value in protections.scanner.values(document))
         structure_by_order[order].append(found["structure"])
     counts[_DISORDER] = _n_tokens_of_disorder(structure_by_order)
     counts["structure"] -= counts[_DISORDER]
@@ -66,12 +63,9 @@ def _parts(document: Document, protections: Protections) -> Iterator[tuple[str, 
             yield "empty thinking", thinking.span()
         last_added = list(protections.scanner.added.finditer(document.text, start, end))[-1:]
         yield from (("ends of turns", match.span()) for match in last_added if match.end() == end)
-    parts = {
-        key.key: "labels" if key.kind == "decision" else "copied values" for key in protections.keys if key.is_protected
-    }
-    for origin, value in protections.scanner.values(document):
-        if value.key in parts:
-            yield parts[value.key], (origin + value.start, origin + value.start + len(value.text))
+    for value in protections.scanner.values(document):
+        if (kind := protections.kinds.get(value.key)) in ("decision", "copy"):
+            yield "labels" if kind == "decision" else "copied values", (value.start, value.end)
     if protections.copy_finder:
         yield from (("copied values", span) for span in protections.copy_finder.copies(document))
 

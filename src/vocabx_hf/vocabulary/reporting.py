@@ -1,7 +1,5 @@
 """Put a new vocabulary's report together."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import asdict, dataclass
@@ -14,9 +12,10 @@ import regex
 
 from vocabx_hf import __version__
 from vocabx_hf.corpus.documents import Document, DocumentStore
-from vocabx_hf.corpus.split import Corpus
+from vocabx_hf.corpus.split import MAX_HELD_OUT, Corpus
 from vocabx_hf.options import VocabXConfig
-from vocabx_hf.prices import ROLES, ModelShape, cost, head_factor
+from vocabx_hf.prices import ModelShape, cost, head_factor
+from vocabx_hf.protection.free_text import BOILERPLATE_SHARE
 from vocabx_hf.protection.keys import Protections
 from vocabx_hf.registry import CONTROL
 from vocabx_hf.report import ListedToken, Report, saving, sections, visible
@@ -27,7 +26,14 @@ from vocabx_hf.tokenizer.manifest import manifest_of
 from vocabx_hf.vocabulary.learner import LearnedVocabulary
 from vocabx_hf.vocabulary.methods import MINERS
 from vocabx_hf.vocabulary.remaining import is_all_labels, remaining_shares
-from vocabx_hf.vocabulary.token_counts import BaseEncoder, TokenCounts, count_tokens, growth_by_script, saving_interval
+from vocabx_hf.vocabulary.token_counts import (
+    BaseEncoder,
+    TokenCounts,
+    count_tokens,
+    growth_by_script,
+    pair,
+    saving_interval,
+)
 
 KINDS = ("subword", *MINERS, "phrase", "tail", "decision")
 _EXCEPTIONS = {
@@ -35,9 +41,17 @@ _EXCEPTIONS = {
     "crossed_values": "a label or a copied value shared a token with the text beside it",
     "split_decisions": "a label that training did not show took several tokens",
 }
-_LOSS, _LITTLE, _N_SAMPLED, _N_EXPLAINED = 0.002, 0.05, 50, 200
-_MAX_TRAINING_EXAMPLES_MEASURED, _MAX_TRAINING_BYTES_MEASURED = 2_000, 4 << 20
+# Answers that grow by less are within the noise of a held-out set.
+_LOSS = 0.002
+# A change below this share hardly shows in a server's cost.
+_LITTLE = 0.05
+# These are slow for each example. The first finds one case to show, and the second gives shares to a point or two.
+_N_SAMPLED = 50
+_N_EXPLAINED = 200
+# With nothing held out, this much of the training text is measured.
+_MAX_TRAINING_BYTES_MEASURED = 4 << 20
 
+# For the made-up answer: the words and numbers to replace, what replaces them, and what a report has room for.
 _WORD = regex.compile(r"\\[^u]|(?<=\p{L})['’]\p{L}{1,2}\b|(\p{N}++)|((?:[\p{L}\p{M}\p{So}]|\\u\w{4})++)")
 _FILLER = "some other words stand here in place of what was written"
 _MAX_CHARACTERS = 600
@@ -67,7 +81,8 @@ class Reporter:
             for text, token in zip(backend.decode_batch([[i] for i in kinds]), new_tokens, strict=True)
         ]
         costs, sources = self._costs(counts, len(documents), data)
-        vocab_size, n_own = len(self.new), self.learned.n_tokens_by_own_encoder(documents, source)
+        vocab_size = len(self.new)
+        n_own = self.learned.n_tokens_by_own_encoder(documents, source)
         return Report(
             version=__version__,
             fingerprint=manifest_of(self.new)["fingerprint"],
@@ -84,8 +99,8 @@ class Reporter:
             },
             tokens={
                 "basis": "measured", "data": data, "requests": len(documents),
-                "total": _pair(counts.before.total(), counts.after.total()),
-                "fields": {role: _pair(n, counts.after[role]) for role in ROLES if (n := counts.before[role])},
+                "total": counts.total(),
+                "fields": counts.fields(),
                 "encoder": self.learned.selection.encoder if self.learned.selection else "base",
                 "by_own_encoder": n_own,
                 "saving_interval": saving_interval(counts.generated),
@@ -105,7 +120,7 @@ class Reporter:
             example=self._example(example, kinds),
             parameters=self.shape and {  # type: ignore[arg-type]
                 "basis": "estimated", "data": "the model's config",
-                **_pair(self.shape.n_parameters(self.shape.n_head_rows), self.shape.n_parameters(vocab_size)),
+                **pair(self.shape.n_parameters(self.shape.n_head_rows), self.shape.n_parameters(vocab_size)),
             },
             warnings=self._warnings(counts, data, n_own),
             deployment=deployment_of(self.shape),
@@ -123,7 +138,7 @@ class Reporter:
         factor = head_factor(prices, self.shape, len(self.base), len(self.new))
         if factor is not None and self.config.method == CONTROL:
             factor = 1
-        before, after = cost(counts.before, prices), cost(counts.after, prices, 1 if factor is None else factor)
+        before, after = counts.costs(prices, factor)
         fixed = _fixed_roles(_first_examples(self.corpus.learning))
         saved = dict.fromkeys(KINDS, 0.0)
         for (name, kind), n_tokens in counts.saved.items():
@@ -138,7 +153,7 @@ class Reporter:
             "data": data,
             "prices": asdict(prices),
             "head_factor": factor,
-            "per_1000_requests": _pair(round(before * scale), round(after * scale)),
+            "per_1000_requests": pair(before * scale, after * scale),
             "fixed_system_saving_per_1000_requests": round(saved["fixed_system"] * scale) if fixed else None,
         }
         if fixed and self.config.resolved_preset.is_for_training and not self.config.learn_prompts:
@@ -153,7 +168,8 @@ class Reporter:
             return []
         values = np.sort(selection.token_values)[: len(self.new) - 1]
         lost = np.concatenate(([0], np.cumsum(values)))
-        vocab_size, final_saving = len(self.new), sum(sources.values()) - sources["head"]
+        vocab_size = len(self.new)
+        final_saving = sum(sources.values()) - sources["head"]
         sizes = np.unique(np.geomspace(vocab_size - len(values), vocab_size, 40).round().astype(int))
         points = [[int(size), round(float(final_saving - lost[vocab_size - size]), 5)] for size in sizes]
         return [point for point in points if point[1] >= min(final_saving, 0)]
@@ -174,7 +190,8 @@ class Reporter:
         """The user's text, or else a made-up answer, split both ways."""
         documents = list(self.base_encoder.documents[:_N_SAMPLED])
         text = given or (_sample_answer(documents, self.new, new_ids, self.learned.protections) if new_ids else "")
-        before, after = split_text(self.base, text), split_text(self.new, text)
+        before = split_text(self.base, text)
+        after = split_text(self.new, text)
         return {"from_user": bool(given), "is_whole_answer": not given, "before": before, "after": after}
 
     def _shortfall(self, counts: TokenCounts) -> Iterator[str]:
@@ -182,7 +199,7 @@ class Reporter:
         written = "assistant" if counts.before["assistant"] else "text"
         n_pruned = len(self.base) - len(self.new) + len(self.learned.new_tokens)
         for role, name in ((written, "answers" if written == "assistant" else "texts"), ("user", "users' messages")):
-            growth = -saving(_pair(counts.before[role], counts.after[role]))
+            growth = -saving(pair(counts.before[role], counts.after[role]))
             if growth > (_LOSS if role == written else _LITTLE):
                 cause = (
                     f"They use some of the {n_pruned:,} tokens that were pruned. Raise vocab_size, up to "
@@ -192,7 +209,7 @@ class Reporter:
                     "the text between them fuses."
                 )
                 yield f"This is a loss: {name} take {growth:.1%} more tokens than in the base. {cause}"
-        saved = saving(_pair(counts.before[written], counts.after[written]))
+        saved = saving(pair(counts.before[written], counts.after[written]))
         if -_LOSS <= saved < _LITTLE:
             rules, n_examples = self.config.resolved_preset, len(self.corpus.learning)
             if is_all_labels(self._remaining):
@@ -247,16 +264,12 @@ class Reporter:
         return warnings
 
 
-def _pair(before: int, after: int) -> sections.Pair:
-    return {"before": before, "after": after}
-
-
 def examples_to_measure(corpus: Corpus) -> DocumentStore:
     return corpus.held_out or _first_examples(corpus.learning)
 
 
 def _first_examples(documents: DocumentStore) -> DocumentStore:
-    return documents[:_MAX_TRAINING_EXAMPLES_MEASURED].split(_MAX_TRAINING_BYTES_MEASURED)[0]
+    return documents[:MAX_HELD_OUT].head(_MAX_TRAINING_BYTES_MEASURED)
 
 
 def _fixed_roles(documents: DocumentStore) -> list[str]:
@@ -265,8 +278,8 @@ def _fixed_roles(documents: DocumentStore) -> list[str]:
     tools = Counter(text for document in documents for name, text in document.parts if name == "tool")
     n_recurring = sum(n * len(text) for text, n in tools.items() if n > 1)
     is_fixed = {
-        "system": any(n >= 0.9 * len(documents) for n in prompts.values()),
-        "tool": n_recurring > 0.9 * sum(n * len(text) for text, n in tools.items()),
+        "system": any(n >= BOILERPLATE_SHARE * len(documents) for n in prompts.values()),
+        "tool": n_recurring > BOILERPLATE_SHARE * sum(n * len(text) for text, n in tools.items()),
     }
     return [role for role in is_fixed if is_fixed[role]]
 
@@ -290,7 +303,8 @@ def _sample_answer(documents: Sequence[Document], new: Any, new_ids: Collection[
     in_new = {at for i, span in zip(ids, spans, strict=True) if i in new_ids for at in range(*span)}
     named = [text for key in protections.keys for text in (key.key, *(label for *_, label in key.decisions))]
     public = {match[0] for match in _WORD.finditer(" ".join([*named, "true false null"]))}
-    words, digits = cycle(_FILLER.split()), cycle("123456789")
+    words = cycle(_FILLER.split())
+    digits = cycle("123456789")
 
     def replacement(match: regex.Match[str]) -> str:
         if not match.lastindex or match[0] in public or in_new.issuperset(range(*match.span())):

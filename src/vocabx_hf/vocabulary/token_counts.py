@@ -1,7 +1,5 @@
 """Encode held-out examples with both tokenizers, and count what changed."""
 
-from __future__ import annotations
-
 from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,18 +11,21 @@ from itertools import chain
 import numpy as np
 from tokenizers import Tokenizer
 
-from vocabx_hf.corpus.documents import Document, DocumentStore
+from vocabx_hf.corpus.documents import Document, DocumentStore, Span
+from vocabx_hf.prices import ROLES, Prices, cost
 from vocabx_hf.progress import track
 from vocabx_hf.protection.keys import Protections
+from vocabx_hf.report import sections
 from vocabx_hf.tokenizer.base import BaseBpe
 from vocabx_hf.tokenizer.byte_level import FALLBACK_BYTE
 from vocabx_hf.tokenizer.checks import spans_of
 from vocabx_hf.tokenizer.loading import untruncated
 from vocabx_hf.vocabulary.kernels import Array
 
-_BATCH_BYTES, _AHEAD_BYTES = 1 << 19, 8 << 20
+_BATCH_BYTES = 1 << 19
+# The base encodes this much while the vocabulary is learnt, and keeps it in memory.
+_AHEAD_BYTES = 8 << 20
 Texts = tuple[str, ...]
-Spans = list[tuple[int, int]]
 
 # Each says that an order has not come, and asks when it will.
 _REQUESTS = {
@@ -53,15 +54,29 @@ class TokenCounts:
     generated: list[tuple[int, int]] = field(default_factory=list)
     """Each example's answer tokens, or all those of a plain text, before and after."""
 
+    def total(self) -> sections.Pair:
+        return pair(self.before.total(), self.after.total())
+
+    def fields(self) -> dict[str, sections.Pair]:
+        return {role: pair(self.before[role], self.after[role]) for role in ROLES if self.before[role]}
+
+    def costs(self, prices: Prices, head_factor: float | None) -> tuple[float, float]:
+        return cost(self.before, prices), cost(self.after, prices, 1 if head_factor is None else head_factor)
+
+
+def pair(before: float, after: float) -> sections.Pair:
+    return {"before": round(before), "after": round(after)}
+
 
 class BaseEncoder(AbstractContextManager["BaseEncoder"]):
     """The examples to measure on. The base starts on their plain text at once, in a thread, while the caller learns."""
 
     def __init__(self, documents: DocumentStore, base: BaseBpe) -> None:
         self.documents, self.base, self.tokenizer = documents, base, untruncated(base.tokenizer)
-        self._pool, self._encoder = ThreadPoolExecutor(1), _PlainEncoder(self.tokenizer, base.byte_level)
+        self._pool = ThreadPoolExecutor(1)
+        self._encoder = _PlainEncoder(self.tokenizer, base.byte_level)
         self._started: dict[Texts, Future[tuple[Array, Array]]] = {}
-        for batch in in_batches(documents.split(_AHEAD_BYTES)[0], shown=False):
+        for batch in in_batches(documents.head(_AHEAD_BYTES), shown=False):
             texts = tuple(document.text for document in batch)
             if all(document.is_plain for document in batch):
                 self._started[texts] = self.encode(texts)
@@ -93,8 +108,9 @@ def count_tokens(
             continue
         encoded = (map(spans_of, each.encode_batch(texts, add_special_tokens=False)) for each in tokenizers)
         for document, (_, old_spans), (ids, spans) in zip(batch, *encoded, strict=True):
-            old_ends, ends = [end for _, end in old_spans], [end for _, end in spans]
-            written = document.answers() or [(0, len(document.text))] * document.is_plain
+            old_ends = [end for _, end in old_spans]
+            ends = [end for _, end in spans]
+            written = document.written()
             n_before, n_after = (sum(n_ending_in(each, *span) for span in written) for each in (old_ends, ends))
             counts.generated.append((n_before, n_after))
             for name, start, end in document.spans():
@@ -105,10 +121,9 @@ def count_tokens(
                         counts.saved[name, kinds[ids[i]]] += n_ending_in(old_ends, *spans[i]) - 1
             for start, _ in document.answers():
                 counts.exceptions["crossed_boundaries"] += _crosses(spans, start) and not _crosses(old_spans, start)
-            for origin, value in protections.scanner.values(document) if protections and protected else ():
+            for value in protections.scanner.values(document) if protections and protected else ():
                 if value.key in protected and value.text:
-                    start = origin + value.start
-                    _check_value(counts, document.text, spans, start, start + len(value.text), protected[value.key])
+                    _check_value(counts, document.text, spans, value.start, value.end, protected[value.key])
     return counts
 
 
@@ -127,7 +142,8 @@ class _PlainEncoder:
         for i in np.unique(ids[self._widths[ids] == 0]).tolist():
             token = self._tokenizer.id_to_token(i) or ""
             self._widths[i] = len(token) if self._byte_level else len(FALLBACK_BYTE.sub(".", token).encode())
-        lengths, ends = np.array(list(map(len, examples))), np.concatenate(([0], np.cumsum(self._widths[ids])))
+        lengths = np.array(list(map(len, examples)))
+        ends = np.concatenate(([0], np.cumsum(self._widths[ids])))
         shifts = (np.arange(len(examples)) << 32) - ends[np.cumsum(lengths) - lengths]
         return ids, ends[1:] + np.repeat(shifts, lengths)
 
@@ -136,9 +152,8 @@ def _count_plain(counts: TokenCounts, old_ends: Array, ids: Array, ends: Array, 
     counts.before["text"] += len(old_ends)
     counts.after["text"] += len(ends)
     n_texts = int(old_ends.max(initial=0) >> 32) + 1
-    counts.generated += zip(
-        *(np.bincount(each >> 32, minlength=n_texts).tolist() for each in (old_ends, ends)), strict=False
-    )
+    n_before, n_after = (np.bincount(each >> 32, minlength=n_texts).tolist() for each in (old_ends, ends))
+    counts.generated += zip(n_before, n_after, strict=False)
     saved = np.bincount(ids, np.diff(np.searchsorted(old_ends, ends, side="right"), prepend=0) - 1)
     for i in kinds.keys() & np.flatnonzero(saved).tolist():
         counts.saved["text", kinds[i]] += int(saved[i])
@@ -150,7 +165,8 @@ def saving_interval(generated: Sequence[tuple[int, int]]) -> list[float]:
     >>> saving_interval([(10, 4), (20, 8), (10, 6)] * 20)
     [0.529, 0.571]
     """
-    n, (before, after) = len(generated), np.array(generated, float).reshape(-1, 2).T
+    n = len(generated)
+    (before, after) = np.array(generated, float).reshape(-1, 2).T
     if n < 3 or not before.sum():
         return []
     ratio, student_t = after.sum() / before.sum(), 1.96 + 2.37 / (n - 1) + 4.6 / (n - 1) ** 2
@@ -174,13 +190,14 @@ def n_ending_in(ends: list[int], start: int, end: int) -> int:
     return bisect_right(ends, end) - bisect_right(ends, start)
 
 
-def _crosses(spans: Spans, edge: int) -> bool:
+def _crosses(spans: list[Span], edge: int) -> bool:
     i = bisect_left(spans, (edge, edge))
     return i > 0 and spans[i - 1][1] > edge
 
 
-def _check_value(counts: TokenCounts, text: str, spans: Spans, start: int, end: int, kind: str) -> None:
-    first, last = max(bisect_right(spans, (start, len(text))) - 1, 0), bisect_left(spans, (end, end)) - 1
+def _check_value(counts: TokenCounts, text: str, spans: list[Span], start: int, end: int, kind: str) -> None:
+    first = max(bisect_right(spans, (start, len(text))) - 1, 0)
+    last = bisect_left(spans, (end, end)) - 1
     # The value's own leading space and quotes may share its token.
     if (text[spans[first][0] : start] + text[end : spans[last][1]]).strip(" \"'"):
         counts.exceptions["crossed_values"] += 1
@@ -190,9 +207,10 @@ def _check_value(counts: TokenCounts, text: str, spans: Spans, start: int, end: 
 
 def growth_by_script(base: Tokenizer, new: Tokenizer) -> dict[str, float]:
     """How much longer pruning has made other scripts: the new tokenizer's tokens over the base's, on a request."""
-    before, after = (
-        untruncated(each).encode_batch(list(_REQUESTS.values()), add_special_tokens=False) for each in (base, new)
-    )
-    return {
-        name: round(len(b.ids) / max(len(a.ids), 1), 2) for name, a, b in zip(_REQUESTS, before, after, strict=True)
-    }
+    base = untruncated(base)
+    new = untruncated(new)
+    growth = {}
+    for script, text in _REQUESTS.items():
+        n_before, n_after = (len(each.encode(text, add_special_tokens=False)) for each in (base, new))
+        growth[script] = round(n_after / max(n_before, 1), 2)
+    return growth

@@ -1,7 +1,5 @@
 """`VocabXTokenizerTrainer`: examples in, tokenizer and report out."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence, Sized
 from dataclasses import replace
 from itertools import chain
@@ -148,11 +146,8 @@ def _original_base(model: BaseModel) -> BaseModel:
 def _prebuilt(model: BaseModel, folder: Any, config: VocabXConfig) -> Vocabulary:
     vocabulary = Vocabulary.load(folder, model.tokenizer, config.exclude)
     built_for = repo_file(str(folder), "chat_template.jinja")
-    if (
-        built_for
-        and isinstance(template := model.tokenizer.chat_template, str)
-        and template.strip() != built_for.read_text(encoding="utf-8").strip()
-    ):
+    template = model.tokenizer.chat_template
+    if built_for and isinstance(template, str) and template.strip() != built_for.read_text(encoding="utf-8").strip():
         raise VocabXError(
             f"The vocabulary in {folder} was built for another chat template, so its tokens may cross from a prompt "
             "into its answer. Use the same template for both, or build it again."

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from vocabx_hf.corpus.examples.images import LazyImage
-from vocabx_hf.corpus.examples.messages import Message, is_answer, text_of
+from vocabx_hf.corpus.examples.messages import Message, is_answer, parts_of, text_of
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,7 +60,7 @@ class Example(ABC):
 
     def turns(self) -> Iterator[Example]:
         """For each answer, the example as it stood when that answer had just been written."""
-        yield from ()
+        return iter(())
 
 
 @dataclass(frozen=True)
@@ -239,8 +239,3 @@ class Chat(Example):
             if text is not None:
                 messages[number] = {"role": "assistant", "content": text}
         return replace(self, messages=messages)
-
-
-def parts_of(message: Message) -> list[dict[str, Any]]:
-    """Content is a list of parts only where it holds more than text."""
-    return message["content"] if isinstance(message["content"], list) else []

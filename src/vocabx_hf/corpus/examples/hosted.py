@@ -3,8 +3,6 @@
 A format is the columns that tell it, and a function that rewrites a row. To add one, list it in `HOSTED_FORMATS`.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -49,8 +47,8 @@ def _holds_objects(value: Any, *keys: str) -> bool:
     return isinstance(value, list) and any(isinstance(item, Mapping) and item.keys() & keys for item in value)
 
 
-def _tool(name: str, description: str | None, parameters: Any) -> Row:
-    function = {"name": name, "description": description, "parameters": parameters}
+def _tool(spec: Row, parameters: Any) -> Row:
+    function = {"name": spec["name"], "description": spec.get("description"), "parameters": parameters}
     return {"type": "function", "function": {key: value for key, value in function.items() if value is not None}}
 
 
@@ -84,10 +82,7 @@ def _openai_responses(row: Row) -> None:
     row["messages"] = messages
     row["system"] = row.pop("instructions", "")
     tools = row.get("tools") or []
-    row["tools"] = [
-        _tool(tool["name"], tool.get("description"), tool.get("parameters")) if "name" in tool else tool
-        for tool in tools
-    ]
+    row["tools"] = [_tool(tool, tool.get("parameters")) if "name" in tool else tool for tool in tools]
 
 
 def _response_parts(kind: str, item: Row) -> list[Row]:
@@ -110,7 +105,7 @@ def _gemini(row: Row) -> None:
     system = _take(row, "systeminstruction") or ""
     row["system"] = system if isinstance(system, str) else system["parts"]
     functions = [each for tool in row.get("tools") or [] for each in _take(dict(tool), "functiondeclarations") or []]
-    row["tools"] = [_tool(each["name"], each.get("description"), each.get("parameters")) for each in functions]
+    row["tools"] = [_tool(each, each.get("parameters")) for each in functions]
 
 
 def _gemini_part(part: Row) -> Row:
@@ -143,9 +138,7 @@ def _bedrock(row: Row) -> None:
     ]
     if config := _take(row, "toolconfig"):
         specs = [tool["toolSpec"] for tool in config["tools"]]
-        row["tools"] = [
-            _tool(spec["name"], spec.get("description"), spec.get("inputSchema", {}).get("json")) for spec in specs
-        ]
+        row["tools"] = [_tool(spec, spec.get("inputSchema", {}).get("json")) for spec in specs]
 
 
 def _bedrock_part(part: Row) -> Row:

@@ -5,13 +5,13 @@ from __future__ import annotations
 import base64
 import hashlib
 import io
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from vocabx_hf.corpus.examples.messages import Message
+from vocabx_hf.corpus.examples.messages import Message, Part, parts_of
 from vocabx_hf.errors import VocabXError, first_line
 from vocabx_hf.hints import Processor
 
@@ -65,31 +65,30 @@ class LazyImage:
 
 
 def encode_with_images(
-    processor: Processor, texts: Sequence[str], pictures: Sequence[Sequence[LazyImage]], padding_side: str = "left"
+    processor: Processor, texts: Sequence[str], images: Sequence[Sequence[LazyImage]], padding_side: str = "left"
 ) -> dict[str, Any]:
     """A model's inputs for chats that have been through its template."""
     if not hasattr(processor, "image_processor"):
         raise VocabXError("The data holds images, and the model has no processor for them. Use one that reads images.")
-    images = [[image.open() for image in each] for each in pictures]
+    pixels = [[image.open() for image in each] for each in images]
     options = {"padding": True, "padding_side": padding_side, "add_special_tokens": False, "return_tensors": "pt"}
-    return dict(processor(text=list(texts), images=images, **options))
+    return dict(processor(text=list(texts), images=pixels, **options))
 
 
-def with_data_urls(messages: Sequence[Message], pictures: Sequence[LazyImage]) -> list[Message]:
+def with_data_urls(messages: Sequence[Message], images: Sequence[LazyImage]) -> list[Message]:
     """The messages in OpenAI's form, with each image in the place that `take_images` left for it."""
-    waiting = iter(pictures)
+    waiting = iter(images)
 
-    def filled(part: dict[str, Any]) -> dict[str, Any]:
+    def filled(part: Part) -> Part:
         if part["type"] != "image":
             return part
         return {"type": "image_url", "image_url": {"url": next(waiting).as_data_url()}}
 
-    return [
-        {**message, "content": list(map(filled, message["content"]))}
-        if isinstance(message["content"], list)
-        else message
-        for message in messages
-    ]
+    return _with_parts(messages, filled)
+
+
+def _with_parts(messages: Sequence[Message], change: Callable[[Part], Part]) -> list[Message]:
+    return [{**each, "content": list(map(change, parts_of(each)))} if parts_of(each) else each for each in messages]
 
 
 def take_images(
@@ -99,35 +98,28 @@ def take_images(
 
     `column` holds those for the parts that have none of their own. Paths are relative to `folder`.
     """
-    waiting = [_picture(each, folder) for each in column]
-    if waiting and not any(isinstance(message["content"], list) for message in messages):
+    waiting = [_lazy_image(each, folder) for each in column]
+    if waiting and not any(map(parts_of, messages)):
         messages = _with_places(messages, len(waiting))
-    pictures: list[LazyImage] = []
-    bare = []
-    for message in messages:
-        if not isinstance(message["content"], list):
-            bare.append(message)
-            continue
-        parts = []
-        for part in message["content"]:
-            if part["type"] == "text":
-                parts.append(part)
-                continue
-            if part["type"] not in _IMAGE_PARTS:
-                raise VocabXError(
-                    f"A message holds a part of the type {part['type']!r}. Only text and images are read."
-                )
-            if part.keys() & _PLACES:
-                pictures.append(_picture(part, folder))
-            elif waiting:
-                pictures.append(waiting.pop(0))
-            else:
-                raise VocabXError("A message has a place for an image, and no image. Give it in an `images` column.")
-            parts.append({"type": "image"})
-        bare.append({**message, "content": parts})
+    images: list[LazyImage] = []
+
+    def bare(part: Part) -> Part:
+        if part["type"] == "text":
+            return part
+        if part["type"] not in _IMAGE_PARTS:
+            raise VocabXError(f"A message holds a part of the type {part['type']!r}. Only text and images are read.")
+        if part.keys() & _PLACES:
+            images.append(_lazy_image(part, folder))
+        elif waiting:
+            images.append(waiting.pop(0))
+        else:
+            raise VocabXError("A message has a place for an image, and no image. Give it in an `images` column.")
+        return {"type": "image"}
+
+    messages = _with_parts(messages, bare)
     if waiting:
         raise VocabXError('The example has more images than places for them. Give each a {"type": "image"} part.')
-    return bare, pictures
+    return messages, images
 
 
 def _with_places(messages: Sequence[Message], n_images: int) -> list[Message]:
@@ -147,10 +139,10 @@ def _with_places(messages: Sequence[Message], n_images: int) -> list[Message]:
     return placed
 
 
-def _picture(value: Any, folder: Path, place: str = "") -> LazyImage:
+def _lazy_image(value: Any, folder: Path, place: str = "") -> LazyImage:
     if isinstance(value, Mapping):
         place = next((name for name in _PLACES if value.get(name)), "")
-        return _picture(value.get(place), folder, place)
+        return _lazy_image(value.get(place), folder, place)
     if isinstance(value, bytes) or hasattr(value, "getpixel"):
         return LazyImage(value)
     if not isinstance(value, (str, Path)):

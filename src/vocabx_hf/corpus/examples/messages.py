@@ -1,16 +1,15 @@
 """Bring a chat's messages, as ShareGPT, OpenAI or Anthropic write them, into the form that chat templates read."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Mapping
 from typing import Any
 
-from vocabx_hf.corpus.examples.values import as_flag, as_text, parsed
+from vocabx_hf.corpus.examples.values import as_flag, as_list, as_text, parsed
 from vocabx_hf.errors import VocabXError
 
 Message = dict[str, Any]
+Part = dict[str, Any]
 
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 STANDARD_KEYS = frozenset(("role", "content", "tool_calls", "weight", *REASONING_KEYS))
@@ -32,6 +31,11 @@ def text_of(message: Message) -> str:
     """A message's words, whether its content is a string or a list of parts."""
     content = message.get("content") or ""
     return content if isinstance(content, str) else "".join(part.get("text") or "" for part in content)
+
+
+def parts_of(message: Message) -> list[Part]:
+    """Content is a list of parts only where it holds more than text."""
+    return message["content"] if isinstance(message["content"], list) else []
 
 
 def reasoning_of(message: Message) -> str:
@@ -74,11 +78,8 @@ def read_chat(messages: Any, column: str) -> list[Message]:
 def _read_message(given: Any, column: str) -> list[Message]:
     if not isinstance(given, Mapping):
         raise VocabXError(f"`{column}` holds {type(given).__name__} items. Give objects with `role` and `content`.")
-    if (
-        len(given) == 2
-        and isinstance(given.get("content"), str)
-        and given.get("role") in ("system", "user", "assistant")
-    ):
+    has_only_text = len(given) == 2 and isinstance(given.get("content"), str)
+    if has_only_text and given.get("role") in ("system", "user", "assistant"):
         return [dict(given)]
     fields = {str(key).strip().lower(): value for key, value in given.items() if value is not None}
     name = _take(fields, "role", "from")
@@ -86,10 +87,10 @@ def _read_message(given: Any, column: str) -> list[Message]:
     if not role:
         raise VocabXError(f"{name!r} is not a known role. Use system, user, assistant or tool.")
     content = _take(fields, "content", "value", "text", "parts", "refusal")
-    calls = _listed(parsed(fields.pop("tool_calls", []), "tool_calls")) + _listed(parsed(fields.pop(_CALL, []), _CALL))
+    calls = as_list(parsed(fields.pop("tool_calls", []), "tool_calls")) + as_list(parsed(fields.pop(_CALL, []), _CALL))
     if role == _CALL:
         thought = _THOUGHT.match(content) if isinstance(content, str) else None
-        calls += _listed(parsed(content[thought.end() :] if thought else content, _CALL))
+        calls += as_list(parsed(content[thought.end() :] if thought else content, _CALL))
         role, content = "assistant", thought and thought[0]
     if calls and role != "assistant":
         raise VocabXError(f"A {role} message holds tool calls. Give them in an assistant message.")
@@ -109,10 +110,6 @@ def _read_message(given: Any, column: str) -> list[Message]:
 def _take(fields: dict[str, Any], *names: str) -> Any:
     name = next((name for name in names if fields.get(name, "") != ""), names[0])
     return fields.pop(name, None)
-
-
-def _listed(value: Any) -> list[Any]:
-    return list(value) if isinstance(value, (list, tuple)) else [] if value is None else [value]
 
 
 def _is_part(value: Any) -> bool:
@@ -137,13 +134,8 @@ def _read_parts(parts: list[Any], fields: Message, calls: list[Any], results: li
         elif kind in ("tool_use", "tool_call"):
             calls.append(part if "name" in part or "function" in part else parsed(value, "tool_call"))
         elif kind == "tool_result":
-            result = {
-                "role": "tool",
-                "content": value,
-                "tool_call_id": part.get("tool_use_id"),
-                "name": part.get("name"),
-            }
-            results += _read_message(result, "content")
+            call = {"tool_call_id": part.get("tool_use_id"), "name": part.get("name")}
+            results += _read_message({"role": "tool", "content": value, **call}, "content")
         elif kind not in _TEXT_PARTS:
             content.append({key: item for key, item in part.items() if item is not None})
         elif value is None:

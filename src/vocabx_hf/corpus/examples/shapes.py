@@ -1,8 +1,7 @@
 """Parse a row of any known shape into an `Example`."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from os.path import commonprefix
 from pathlib import Path
@@ -12,7 +11,7 @@ from vocabx_hf.corpus.examples import Chat, Example, Pair, PlainText
 from vocabx_hf.corpus.examples.hosted import HOSTED_FORMATS, rewrite_hosted
 from vocabx_hf.corpus.examples.images import take_images
 from vocabx_hf.corpus.examples.messages import Message, is_answer, is_message, read_chat, text_of
-from vocabx_hf.corpus.examples.values import as_flag, as_text, parsed
+from vocabx_hf.corpus.examples.values import as_flag, as_list, as_text, parsed
 from vocabx_hf.errors import VocabXError
 
 MAX_EXAMPLE_CHARACTERS = 64_000_000
@@ -86,8 +85,8 @@ def parse_example(row: Any, *, chat: bool = False, prompts_alone: bool = False, 
     if isinstance(example, Chat):
         example = _with_system(columns, example)
         example = _with_tools(columns, example, wraps=row.get("conversations") is not None)
-        messages, pictures = take_images(example.messages, images, folder)
-        example = replace(example, messages=messages, images=pictures)
+        messages, images = take_images(example.messages, images, folder)
+        example = replace(example, messages=messages, images=images)
     elif images:
         raise VocabXError("The example has an image, which only a chat has a place for. Give `messages`, or --chat.")
     _check_limits(example.to_row())
@@ -134,9 +133,9 @@ def _turns(columns: dict[str, Any], name: str) -> Any:
     """A column that holds either text or messages. An answer may also be an object, which is written as JSON."""
     value = columns.pop(name)
     if isinstance(value, str) and value.startswith(('[{"role"', '[{"content"', '[{"from"')):  # From a table's cell.
-        decoded = _json_or_none(value)
-        if _are_messages(decoded):
-            value = decoded
+        with suppress(VocabXError):
+            decoded = parsed(value, name)
+            value = decoded if _are_messages(decoded) else value
     if is_message(value) or _are_messages(value):
         return read_chat(value if isinstance(value, list) else [value], name)
     if isinstance(value, (list, Mapping)) and (name == "prompt" or value == []):
@@ -146,13 +145,6 @@ def _turns(columns: dict[str, Any], name: str) -> Any:
 
 def _are_messages(value: Any) -> bool:
     return isinstance(value, list) and any(map(is_message, value))
-
-
-def _json_or_none(text: str) -> Any:
-    try:
-        return parsed(text, "")
-    except VocabXError:
-        return None
 
 
 def _as_messages(turns: Any, role: str) -> list[Message]:
@@ -255,7 +247,7 @@ def _with_tools(columns: dict[str, Any], chat: Chat, wraps: bool) -> Chat:
         given = None if chat.tools else parsed(columns.pop(name, None), name)
         if not given:
             continue
-        tools = [parsed(tool, name) for tool in (given if isinstance(given, (list, tuple)) else [given])]
+        tools = [parsed(tool, name) for tool in as_list(given)]
         if not all(isinstance(tool, Mapping) or callable(tool) for tool in tools):
             _check_limits({name: tools})
             raise VocabXError(f"`{name}` is not a list of objects. Give each tool's JSON schema.")
@@ -271,7 +263,8 @@ def _with_tools(columns: dict[str, Any], chat: Chat, wraps: bool) -> Chat:
 
 
 def _check_limits(example: dict[str, Any]) -> None:
-    level, n_characters = list(example.values()), 0
+    level = list(example.values())
+    n_characters = 0
     for _ in range(MAX_NESTING):
         inner: list[Any] = []
         for value in level:

@@ -1,7 +1,5 @@
 """Read one cell or field as the text, the flag or the JSON that its author meant."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Mapping
 from datetime import date, time
@@ -55,6 +53,12 @@ def as_text(value: Any, name: str) -> str:
 def _lost_nulls(value: Any) -> bool:
     items = value.values() if isinstance(value, Mapping) else value if isinstance(value, list) else ()
     return isinstance(value, ArrowStruct) or any(map(_lost_nulls, items))
+
+
+def as_list(value: Any) -> list[Any]:
+    if value is None:
+        return []
+    return list(value) if isinstance(value, (list, tuple)) else [value]
 
 
 def as_flag(value: Any) -> bool | None:

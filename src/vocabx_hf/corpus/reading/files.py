@@ -1,7 +1,5 @@
 """Read the records of one file, as people really save it. Every value stays the text that it was."""
 
-from __future__ import annotations
-
 import bz2
 import gzip
 import io

@@ -1,7 +1,5 @@
 """Choose which of a folder's files are data, and of the split that was asked for."""
 
-from __future__ import annotations
-
 import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence

@@ -28,6 +28,7 @@ _COLUMN_FLAGS = (
 _CHAT_FLAG = "--chat puts a prompt, its answer and any `system` column through the model's chat template"
 # These say something of a prompt and its answer, whatever those two are called.
 _COMPANIONS = ("system", "system_prompt", "tools", "functions", "chat_template_kwargs", "kto_tag", "image", "images")
+# Skipping is advised only where it would lose at most this share of the data.
 _FEW_BAD = 0.1
 
 NO_ANSWERS_ADVICE = "Add the answers; or if a model is fine-tuned for the task already, `vocabx distill` needs none."
@@ -77,7 +78,9 @@ class Source:
                 raise VocabXError(f"There is no file {self.name}. Give a file, a folder, a glob or a Hub data set.")
 
     def __iter__(self) -> Iterator[Example]:
-        self.n_skipped, tally, first_error = 0, Tally(), None
+        self.n_skipped = 0
+        tally = Tally()
+        first_error = None
         examples = self._examples()
         for example in examples:
             if not isinstance(example, VocabXError):

@@ -1,7 +1,5 @@
 """The words that name a data set's splits, in the names of files, folders, sheets and keys."""
 
-from __future__ import annotations
-
 import re
 
 _SPLITS = {

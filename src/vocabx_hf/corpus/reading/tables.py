@@ -1,7 +1,5 @@
 """Read the rows of a table: delimited text, a workbook, Parquet or Arrow."""
 
-from __future__ import annotations
-
 import csv
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -17,6 +15,7 @@ Record = tuple[str, Any]
 """A place, such as `line 3`, and the example there, or the VocabXError that says why there is none."""
 IsHeader = Callable[[Iterable[str]], bool]
 
+# A title and notes may stand above the header.
 _MAX_TITLE_LINES = 20
 _DELIMITERS = ",\t;|"
 # The number formats that mean something other than the digits stored: a percentage, or leading or trailing zeros.
@@ -55,10 +54,8 @@ def read_delimited(lines: Callable[[], Iterator[str]], is_header: IsHeader) -> I
             yield place, VocabXError(f"Its quoting is broken ({error}). Write a quote in a cell as two.")
             continue
         if any(cells[len(names) :]):
-            yield (
-                place,
-                VocabXError(f"It has {len(cells)} cells for {len(names)} columns. Quote cells with {delimiter!r}."),
-            )
+            fault = f"It has {len(cells)} cells for {len(names)} columns. Quote cells with {delimiter!r}."
+            yield place, VocabXError(fault)
         elif _is_filled(cells, names):
             yield place, _named(cells, names)
 

@@ -196,11 +196,13 @@ def image_tokens_per_example(processor: Processor, examples: Iterable[Example]) 
     """What a processor writes beyond the template's placeholders. No vocabulary shortens it, yet it has a cost."""
     if not hasattr(processor, "image_processor"):
         return 0
-    tokenizer, sample = tokenizer_of(processor), list(islice(examples, _N_IMAGE_EXAMPLES))
+    tokenizer = tokenizer_of(processor)
+    sample = list(islice(examples, _N_IMAGE_EXAMPLES))
     renderer, n_added = Renderer(tokenizer), 0
     for example in sample:
         if example.images:
-            text, images = renderer.render(example).text, [image.open() for image in example.images]
+            text = renderer.render(example).text
+            images = [image.open() for image in example.images]
             (ids,) = processor(text=[text], images=[images], add_special_tokens=False)["input_ids"]
             n_added += len(ids) - len(tokenizer.encode(text, add_special_tokens=False))
     return n_added / max(len(sample), 1)

@@ -4,8 +4,6 @@ A wrong guess is harmless. Every marker up to the chosen one gets a forced bound
 two tokens whichever is the real one, and text that is taken for a prompt only goes without new tokens.
 """
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace

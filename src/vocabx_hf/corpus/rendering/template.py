@@ -24,10 +24,15 @@ _FIXED_CLOCK = (
     + " }}{% endmacro %}"
 )
 
-_QUESTION, _ANSWER, _NEXT = "VocabXQuestion", "VocabXAnswer", "VocabXNext"
+_MAX_HEADER = 24
+
+# The words of the made-up chats, which no template has of its own.
+_QUESTION = "VocabXQuestion"
+_ANSWER = "VocabXAnswer"
+_NEXT = "VocabXNext"
 _ASKED: list[Message] = [{"role": "user", "content": _QUESTION}]
 _ANSWERED = [*_ASKED, {"role": "assistant", "content": _ANSWER}]
-_MAX_HEADER = 24
+_ASKED_AGAIN = [*_ANSWERED, {"role": "user", "content": _NEXT}]
 _ARGUMENTS = {"key": _ANSWER}
 _CALL = {"id": "call00001", "type": "function", "function": {"name": "f", "arguments": _ARGUMENTS}}
 _CALLED = [*_ASKED, {"role": "assistant", "content": "", "tool_calls": [_CALL]}]
@@ -60,9 +65,8 @@ class ChatTemplate:
     def apply_unchanged(self, messages: Sequence[Message], prompt: bool = False, **keywords: Any) -> str:
         try:
             if self.prints_date and not self._today:
-                keywords["chat_template"] = _FIXED_CLOCK + self._tokenizer.get_chat_template(
-                    tools=keywords.get("tools")
-                )
+                template = self._tokenizer.get_chat_template(tools=keywords.get("tools"))
+                keywords["chat_template"] = _FIXED_CLOCK + template
             return self._tokenizer.apply_chat_template(
                 list(messages), tokenize=False, add_generation_prompt=prompt, **keywords
             )
@@ -86,9 +90,8 @@ class ChatTemplate:
     @cached_property
     def _wants_names(self) -> bool:
         unnamed = {"role": "tool", "content": _NEXT}
-        return not self._writes([*_CALLED, unnamed], _NEXT) and self._writes(
-            [*_CALLED, {**unnamed, "name": "f"}], _NEXT
-        )
+        named = {**unnamed, "name": "f"}
+        return not self._writes([*_CALLED, unnamed], _NEXT) and self._writes([*_CALLED, named], _NEXT)
 
     @cached_property
     def _wants_parts(self) -> bool:
@@ -140,28 +143,31 @@ class ChatTemplate:
         headers = set()
         for keywords in ({}, {"enable_thinking": True}, {"enable_thinking": False}):
             tail = self._after(_QUESTION, _ASKED, True, **keywords)
-            ends = [tail.rindex(token) + len(token) for token in self._added if token in tail]
-            headers.add(Header(tail[max(ends) :], True) if ends else Header(tail.rstrip(" "), False))
+            end = self._end_of_added_tokens(tail)
+            headers.add(Header(tail[end:], True) if end else Header(tail.rstrip(" "), False))
         others = {header for header in self._other_headers() if all(header.text != own.text for own in headers)}
         return sorted(header for header in headers | others if header.text)
 
     def _other_headers(self) -> set[Header]:
         """Those of the user's, the system's and a tool's turns, by which some trainers find what to mask."""
-        leads = [self._after(_ANSWER, [*_ANSWERED, {"role": "user", "content": _NEXT}]).removeprefix(self.end_of_turn)]
+        leads = [self._after(_ANSWER, _ASKED_AGAIN).removeprefix(self.end_of_turn)]
         for chat in ([{"role": "system", "content": _NEXT}, *_ASKED], [*_CALLED, _RESULT]):
             with suppress(VocabXError):
                 lead, found, _ = self.apply(chat).partition(_NEXT)
-                if found and any(token in lead for token in self._added):
+                if found and self._end_of_added_tokens(lead):
                     leads.append(lead)
 
         headers = set()
         for lead in leads:
-            ends = [lead.rindex(token) + len(token) for token in self._added if token in lead]
-            header = lead[max(ends, default=0) :].rstrip(" ")
+            end = self._end_of_added_tokens(lead)
+            header = lead[end:].rstrip(" ")
             # A bare line break also follows a call's opening tag, and a long text is a preamble, not a header.
             if any(map(str.isalpha, header)) and len(header) <= _MAX_HEADER:
-                headers.add(Header(header, bool(ends), header.endswith("\n")))
+                headers.add(Header(header, bool(end), header.endswith("\n")))
         return headers
+
+    def _end_of_added_tokens(self, text: str) -> int:
+        return max((text.rindex(token) + len(token) for token in self._added if token in text), default=0)
 
     @cached_property
     def answer_opener(self) -> str:
@@ -173,8 +179,7 @@ class ChatTemplate:
     @cached_property
     def user_opener(self) -> str:
         """What stands between an answer's ending and the user's next words."""
-        lead = self._after(_ANSWER, [*_ANSWERED, {"role": "user", "content": _NEXT}])
-        return lead.removeprefix(self.end_of_turn).lstrip().rstrip(" ")
+        return self._after(_ANSWER, _ASKED_AGAIN).removeprefix(self.end_of_turn).lstrip().rstrip(" ")
 
     @cached_property
     def marker(self) -> re.Pattern[str]:
@@ -195,7 +200,7 @@ class ChatTemplate:
     def _answer_endings(self) -> tuple[str, str]:
         """What ends an answer at the end of a chat, and in its middle."""
         last = self._after(_ANSWER, _ANSWERED)
-        middle = self._after(_ANSWER, [*_ANSWERED, {"role": "user", "content": _NEXT}])
+        middle = self._after(_ANSWER, _ASKED_AGAIN)
         shared = commonprefix([last, middle])
         ends = [match.end() for match in self.marker.finditer(shared)]
         # Some templates end every chat with a header, which is then shared too, but is no part of the answer.
@@ -210,7 +215,8 @@ class ChatTemplate:
     @cached_property
     def end_of_call(self) -> str:
         """What ends an answer that calls a tool, where that is not what ends any other."""
-        last, middle = self._after(_ANSWER, _CALLED), self._after(_ANSWER, [*_CALLED, _RESULT])
+        last = self._after(_ANSWER, _CALLED)
+        middle = self._after(_ANSWER, [*_CALLED, _RESULT])
         if any(ending and ending in last for ending in self._answer_endings):
             return ""
         markers = self.marker.findall(middle[len(last) :])[:1] if self.leaves_last_turn_open else []

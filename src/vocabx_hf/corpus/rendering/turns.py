@@ -1,17 +1,14 @@
 """Find each answer in a rendered chat, and check that the template wrote every message."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from os.path import commonprefix
 from typing import Any
 
+from vocabx_hf.corpus.documents import Span
 from vocabx_hf.corpus.examples.messages import Message, calls_of, reasoning_of, text_of
 from vocabx_hf.corpus.rendering.template import ChatTemplate
 from vocabx_hf.errors import VocabXError
-
-Span = tuple[int, int]
 
 # Letters and digits pass unchanged through `tojson`, `trim` and their like.
 _MARK = re.compile(r"VocabXMark(\d+)([SE])")
@@ -170,7 +167,8 @@ def _words_of(message: Message) -> str:
 
 
 def _marked(i: int, message: Message) -> Message:
-    content, words = message.get("content"), _words_of(message)
+    content = message.get("content")
+    words = _words_of(message)
     start, end = f"VocabXMark{i}S", f"VocabXMark{i}E"
     if not words and (message["role"] not in ("user", "tool") or not isinstance(content, str)):
         return message

@@ -209,8 +209,8 @@ class AnswerRewriter:
 
     def _values(self, text: str) -> list[_Value]:
         found = [
-            _Value(value.key, None if self._kinds[value.key] == "free" else value.text, origin + value.start)
-            for origin, value in self._protections.scanner.values(_as_document(text))
+            _Value(value.key, None if self._kinds[value.key] == "free" else value.text, value.start)
+            for value in self._protections.scanner.values(_as_document(text))
             if value.key in self._kinds and value.format is not BARE
         ]
         return sorted(found, key=lambda value: value.start)

@@ -1,7 +1,5 @@
 """What pruning assumes of unseen text, and of the base's tokens that it will use."""
 
-from __future__ import annotations
-
 import functools
 import unicodedata
 
@@ -13,6 +11,7 @@ from vocabx_hf.vocabulary.kernels import Array
 
 # Each other script is assumed to turn up in this share of the unseen tokens, so its commonest ones stay.
 _FOREIGN_SHARE = 0.03
+# A script with fewer tokens than this gets less, in proportion.
 _FULL_SCRIPT = 500
 
 
@@ -26,10 +25,8 @@ class Copying:
 
     def __init__(self, base: BaseBpe, usable: Array) -> None:
         space = base.to_token_string(" ")
-        firsts = (
-            bytes_of_token(token, base.byte_level).decode(errors="replace").lstrip(" ")[:1] for token in base.tokens
-        )
-        categories = [unicodedata.category(first or " ") for first in firsts]
+        texts = (bytes_of_token(token, base.byte_level).decode(errors="replace") for token in base.tokens)
+        categories = [unicodedata.category(text.lstrip(" ")[:1] or " ") for text in texts]
         self.shape = np.unique(categories, return_inverse=True)[1]
         """For each token, the class of its first character: a capital, a small letter, a digit and so on."""
         pairs = [
@@ -57,7 +54,8 @@ class UnseenPrior:
 
     def __init__(self, base: BaseBpe, copying: Copying | None, by_script: bool) -> None:
         n_tokens = len(base.tokens)
-        self._by_rank, self._floor = 1 / (np.arange(n_tokens) + 1000.0), np.zeros(n_tokens)
+        self._by_rank = 1 / (np.arange(n_tokens) + 1000.0)
+        self._floor = np.zeros(n_tokens)
         self._classes = copying.shape if copying else np.zeros(n_tokens, np.int64)
         self._pooled = 0.1 if copying or by_script else 1.0
         if by_script:

@@ -1,7 +1,5 @@
 """Value each of the base's tokens, so that it can compete with the new ones."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 
 import numpy as np
@@ -49,12 +47,12 @@ class MergeTree:
 
     def require(self, tokens: Iterable[str]) -> None:
         """Keep bytes, added and named tokens, and those of these that the base has, with their ancestors."""
-        self.required = np.zeros(len(self.parents), bool)
-        self.required[[self._index[token] for token in {*tokens, *self._always_required} if token in self._index]] = (
-            True
-        )
-        self.required = self.raise_parents(self.required.astype(float)) > 0
-        self.usable = self.raise_parents((self._reachable | self.required).astype(float)) > 0
+        ids = [self._index[token] for token in {*tokens, *self._always_required} if token in self._index]
+        self.required = self.with_ancestors(np.isin(np.arange(len(self.parents)), ids))
+        self.usable = self.with_ancestors(self._reachable | self.required)
+
+    def with_ancestors(self, mask: Array) -> Array:
+        return self.raise_parents(mask.astype(float)) > 0
 
     def raise_parents(self, values: Array) -> Array:
         """Make each token worth at least as much as any token built from it."""

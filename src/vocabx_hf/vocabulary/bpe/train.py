@@ -1,7 +1,5 @@
 """Train byte-pair merges over weighted sequences. The subword layer and every baseline share this."""
 
-from __future__ import annotations
-
 import heapq
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -10,7 +8,7 @@ import numpy as np
 
 from vocabx_hf.tokenizer.byte_level import FALLBACK_BYTE, bytes_of_token
 from vocabx_hf.tokenizer.patterns import MAX_MACRO_BYTES
-from vocabx_hf.vocabulary.bpe.encode import TokenSequences, pair_key
+from vocabx_hf.vocabulary.bpe.encode import TokenSequences, pair_key, pair_keys
 from vocabx_hf.vocabulary.kernels import Array, Interner, compiled, hash_strings
 from vocabx_hf.vocabulary.lattice.usage import Usage, distinct_documents
 
@@ -59,19 +57,17 @@ def _edges(data: Array, n_bytes: Array) -> tuple[Array, Array]:
 
 
 @compiled
-def join(token_bytes: TokenBytes, left: int, right: int, new: int) -> bool:
+def _join(token_bytes: TokenBytes, left: int, right: int, new: int) -> bool:
     """Describe the joined token at `new`. It may complete a character or join whole ones, and no more."""
     token_bytes.hash[new] = token_bytes.hash[left] * token_bytes.scale[right] + token_bytes.hash[right]
     token_bytes.scale[new] = token_bytes.scale[left] * token_bytes.scale[right]
     token_bytes.n_bytes[new] = token_bytes.n_bytes[left] + token_bytes.n_bytes[right]
     only_continues = token_bytes.n_continuing[right] == token_bytes.n_bytes[right]
-    token_bytes.n_owed[new] = (
-        token_bytes.n_owed[left] - token_bytes.n_bytes[right] if only_continues else token_bytes.n_owed[right]
-    )
-    whole_start = token_bytes.n_continuing[left] == 0
-    return (
-        whole_start and token_bytes.n_bytes[new] <= MAX_MACRO_BYTES and (only_continues or token_bytes.n_owed[new] == 0)
-    )
+    n_still_owed = token_bytes.n_owed[left] - token_bytes.n_bytes[right]
+    token_bytes.n_owed[new] = n_still_owed if only_continues else token_bytes.n_owed[right]
+    starts_whole = token_bytes.n_continuing[left] == 0
+    ends_well = only_continues or token_bytes.n_owed[new] == 0
+    return starts_whole and ends_well and token_bytes.n_bytes[new] <= MAX_MACRO_BYTES
 
 
 class Merges(NamedTuple):
@@ -124,11 +120,13 @@ def learn_merges(
     No merge joins a token that the mask `frozen` picks to the one before it, or produces a string whose hash is in
     `taken`.
     """
-    n_tokens, lengths = len(token_bytes.hash), np.diff(sequences.starts)
+    n_tokens = len(token_bytes.hash)
+    lengths = np.diff(sequences.starts)
     competing = competing or CompetingMerges(np.zeros(0), np.zeros(n_tokens, np.int32), rule.limit)
     room = min(rule.limit, competing.max_own, len(sequences.tokens))
     rule = rule._replace(limit=min(rule.limit, room + len(competing.gains)), threshold=float(rule.threshold))
-    token_bytes = TokenBytes(*(np.concatenate((column, np.zeros(room, column.dtype))) for column in token_bytes))
+    token_bytes = TokenBytes(*(np.pad(column, (0, room)) for column in token_bytes))
+    competing = competing._replace(ready=np.pad(competing.ready, (0, room)))
 
     places = np.empty(len(sequences.tokens), _PLACE)
     at = np.arange(len(places), dtype=np.int32)
@@ -136,11 +134,10 @@ def learn_merges(
     places["sequence"] = np.repeat(np.arange(len(lengths), dtype=np.int32), lengths)
     places["before"][sequences.starts[:-1][lengths > 0]] = places["after"][sequences.starts[1:][lengths > 0] - 1] = -1
     at = at[places["after"] >= 0]
-    keys = sequences.tokens[at].astype(np.uint64) << np.uint64(32) | sequences.tokens[at + 1].astype(np.uint64)
-    places["pair"][at] = Interner().add(keys)[0]
-    del at, keys
+    places["pair"][at] = Interner().add(pair_keys(sequences.tokens[at], sequences.tokens[at + 1]))[0]
+    del at
 
-    pairs, gains, n_competing = _learn(places, usage, frozen, token_bytes, np.sort(taken), rule, competing, n_tokens)
+    pairs, gains, n_competing = _learn(places, usage, frozen, token_bytes, taken, rule, competing, n_tokens)
     alive = places["token"] >= 0
     starts = np.concatenate(([0], np.cumsum(alive)))[sequences.starts]
     encoded = TokenSequences(places["token"][alive], starts)
@@ -160,20 +157,17 @@ def _learn(
         if places[at].pair >= 0:
             n_pairs = _link(places, at, places[at].pair, pairs, n_pairs, links, n_links, usage.weight)
             n_links += 1
-    heap, made = [(0.0, -1, -1)], {np.uint64(0)}
+    heap = [(0.0, -1, -1)]
+    made = set(taken)
     waiting: list[tuple[Any, int]] = [(len(competing.gains) + 2, -1)]
-    merges, gains = (
-        np.empty((len(token_bytes.hash) - n_tokens, 2), np.int64),
-        np.empty(len(token_bytes.hash) - n_tokens),
-    )
+    gains = np.empty(len(token_bytes.hash) - n_tokens)
+    merges = np.empty((len(gains), 2), np.int64)
     beside = np.full((len(token_bytes.hash), 2), -1, np.int32)
 
     while n_merges + n_competing < rule.limit:
         for pair in range(n_offered, n_pairs):
             left, right = pairs[pair].key >> 32, pairs[pair].key & 0xFFFFFFFF
-            ready = max(
-                competing.ready[left] if left < n_tokens else 0, competing.ready[right] if right < n_tokens else 0
-            )
+            ready = max(competing.ready[left], competing.ready[right])
             if pairs[pair].weight >= rule.threshold and ready <= n_competing:
                 heapq.heappush(heap, (-pairs[pair].weight, pairs[pair].key, pair))
             elif pairs[pair].weight >= rule.threshold:
@@ -199,12 +193,7 @@ def _learn(
                 heapq.heappush(heap, (-gain, key, pair))
             continue
         left, right, new = key >> 32, key & 0xFFFFFFFF, n_tokens + n_merges
-        if not join(token_bytes, left, right, new) or token_bytes.hash[new] in made:
-            continue
-        if (
-            len(taken)
-            and taken[min(np.searchsorted(taken, token_bytes.hash[new]), len(taken) - 1)] == token_bytes.hash[new]
-        ):
+        if not _join(token_bytes, left, right, new) or token_bytes.hash[new] in made:
             continue
         made.add(token_bytes.hash[new])
         merges[n_merges, 0], merges[n_merges, 1], gains[n_merges] = left, right, gain
@@ -273,14 +262,12 @@ def _apply(
             places[places[at].after].before = at
     first_pair = n_pairs
     for at in found:
-        for side, (start, other) in enumerate(
-            ((places[at].before, places[at].before), (np.int32(at), places[at].after))
-        ):
+        before, after = places[at].before, places[at].after
+        for side, (start, other) in enumerate(((before, before), (np.int32(at), after))):
             if other >= 0 and places[start].pair < 0:
                 if beside[places[other].token, side] < first_pair:
                     beside[places[other].token, side] = n_pairs
-                n_pairs = _link(
-                    places, start, beside[places[other].token, side], pairs, n_pairs, links, n_links, weight
-                )
+                pair = beside[places[other].token, side]
+                n_pairs = _link(places, start, pair, pairs, n_pairs, links, n_links, weight)
                 n_links += 1
     return n_pairs, n_links

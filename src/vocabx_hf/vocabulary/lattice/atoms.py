@@ -5,8 +5,6 @@ The text between two places where a macro may start is an *atom*. Where no macro
 once for each new step and each new shape of context; all else is compiled.
 """
 
-from __future__ import annotations
-
 import functools
 from array import array
 from bisect import bisect_left
@@ -38,7 +36,7 @@ _SHAPE = regex.compile(r"(?P<a>\p{L}(?:[\p{L}\p{M}]*\p{L})?)|(?P<m>\p{M}+)|\p{N}
 
 
 class Steps(NamedTuple):
-    """Step `s` is `stride[s]` atoms, and the pre-tokens `pre-tokens[starts[s]:starts[s + 1]]`. Step 0 is atom 0."""
+    """Step `s` is `stride[s]` atoms, and the pre-tokens `pretokens[starts[s]:starts[s + 1]]`. Step 0 is atom 0."""
 
     stride: Array
     starts: Array
@@ -61,8 +59,12 @@ class Atomiser:
         self.atoms: list[str] = []
         self._pretoken_numbers: dict[str, int] = {}
         self._shape_numbers: dict[str, int] = {}
-        self._shapes, self._kinds, self._context_strides = array("i"), array("i"), array("i")
-        self._strides, self._step_starts, self._step_pretokens = array("i"), array("q", [0]), array("i")
+        self._shapes = array("i")
+        self._kinds = array("i")
+        self._context_strides = array("i")
+        self._strides = array("i")
+        self._step_starts = array("q", [0])
+        self._step_pretokens = array("i")
         self.cut("", np.zeros((1, 2), np.int64))
 
     @property
@@ -100,7 +102,7 @@ class Atomiser:
         return atom, step, offset
 
     def _add_atom(self, atom: str) -> None:
-        """An atom's shape is all that pre-tokenizer regexs tell apart. Its kind holds the classes at its two ends."""
+        """An atom's shape is all that pre-tokenizer regexes tell apart. Its kind holds the classes at its two ends."""
         self.atoms.append(atom)
         shape = _SHAPE.sub(lambda match: match.lastgroup or "0", atom)
         if contraction := _CONTRACTION.match(atom):

@@ -3,8 +3,6 @@
 Knowing the base's step at every position lets selection simulate the new tokenizer without running it.
 """
 
-from __future__ import annotations
-
 from array import array
 from collections import Counter
 from collections.abc import Iterator
@@ -26,8 +24,12 @@ from vocabx_hf.vocabulary.lattice.atoms import Atomiser, Steps
 from vocabx_hf.vocabulary.lattice.marks import MARK_TYPE, SpanTagger
 
 # A corpus of a few long examples counts as about this many documents, of at least this length.
-_FEW_DOCUMENTS, _MIN_DOCUMENT_LENGTH = 64, 4_000
-_N_BLOCKS, _MIN_BLOCK_BYTES, _MAX_BLOCK_BYTES = 40, 1 << 16, 2 << 20
+_FEW_DOCUMENTS = 64
+_MIN_DOCUMENT_LENGTH = 4_000
+# Threads and samples take whole blocks, so there should be many. A tiny one is slow, and a huge one takes memory.
+_N_BLOCKS = 40
+_MIN_BLOCK_BYTES = 1 << 16
+_MAX_BLOCK_BYTES = 2 << 20
 
 
 class Block(NamedTuple):
@@ -111,9 +113,7 @@ class LatticeBuilder:
             for role, start, _ in document.spans()
         ]
         price = _spread(np.array([price for _, price in parts], np.float32), [start for start, _ in parts], offset)
-        starts = [
-            at for origin, next_origin in pairwise(origins) for at in range(origin, next_origin, self._document_length)
-        ]
+        starts = [at for start, end in pairwise(origins) for at in range(start, end, self._document_length)]
         numbers = _spread(np.arange(len(starts), dtype=np.int32) + self._n_documents, starts, offset)
         self._n_documents += len(starts)
         marks = np.zeros(len(atom), MARK_TYPE)

@@ -1,16 +1,15 @@
 """Mark each position of the lattice with what kind of text it is in."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import regex
 
-from vocabx_hf.corpus.documents import Document
+from vocabx_hf.corpus.documents import Document, Span
 from vocabx_hf.prices import GENERATED_ROLES
-from vocabx_hf.protection.free_text import Span, free_spans, is_prose, record_spans, variable_prompt_spans
+from vocabx_hf.protection.free_text import free_spans, prose_among, record_spans, variable_prompt_spans
 from vocabx_hf.protection.keys import Protections
 from vocabx_hf.vocabulary.kernels import Array
 
@@ -30,24 +29,21 @@ MARK_TYPE = np.uint16
 _DATE = regex.compile(r"\d{4}-\d\d-\d\d|(?:\d\d? \p{L}{3,9}|\p{L}{3,9} \d\d?,) \d{4}")
 
 
+@dataclass(frozen=True)
 class SpanTagger:
-    def __init__(
-        self, protections: Protections, by_role: bool, space_joins_digits: bool, dated: bool, own_answers: bool = True
-    ) -> None:
-        """`dated` says that the chat template prints today's date, which will be another when the model is served.
-
-        `own_answers` says that the model will train on its own wording of the answers. Plain text it cannot reword.
-        """
-        self._own_answers = own_answers
-        self._protections, self._by_role, self._dated = protections, by_role, dated
-        self._space_joins_digits = space_joins_digits
-        self._kinds = protections.kinds
+    protections: Protections
+    by_role: bool
+    space_joins_digits: bool
+    dated: bool
+    """Whether the chat template prints today's date, which will be another when the model is served."""
+    own_answers: bool = True
+    """Whether the model will train on its own wording of the answers. Plain text it cannot reword."""
 
     def marks(self, documents: Sequence[Document], origins: Sequence[int], starts: Array, ends: Array) -> Array:
         """The documents lie end to end at `origins`, and each position runs from its start to its end."""
         spans: dict[int, list[Span]] = defaultdict(list)
-        if self._by_role:
-            free = free_spans(documents, self._kinds, self._protections.scanner)
+        if self.by_role:
+            free = free_spans(documents, self.protections.kinds, self.protections.scanner)
             answers = [document.answers() for document in documents]
             by_mark = {
                 ANSWER: answers,
@@ -80,22 +76,19 @@ class SpanTagger:
         return marks
 
     def _given_prose(self, document: Document, free: list[Span]) -> list[Span]:
-        if self._own_answers and not document.is_plain:
-            return []
-        text = document.text
-        return [(start, end) for start, end in free if is_prose(text[start:end])]
+        return prose_among(document, free) if document.is_plain or not self.own_answers else []
 
     def _untouchable(self, document: Document) -> Iterator[tuple[int, int, int]]:
         """(mark, start, end) of the copied and the private text."""
-        text, protections = document.text, self._protections
-        if "copy" in self._kinds.values():
-            for offset, value in protections.scanner.values(document):
-                if self._kinds.get(value.key) == "copy" and value.text:
-                    yield COPIED, offset + value.start, offset + value.start + len(value.text)
+        text, protections = document.text, self.protections
+        if "copy" in self.protections.kinds.values():
+            for value in protections.scanner.values(document):
+                if self.protections.kinds.get(value.key) == "copy" and value.text:
+                    yield COPIED, value.start, value.end
         if protections.copy_finder:
             for start, end in protections.copy_finder.copies(document):
-                yield COPIED, start - (self._space_joins_digits and text[start - 1] == " "), end
+                yield COPIED, start - (self.space_joins_digits and text[start - 1] == " "), end
         if protections.names:
             yield from ((PRIVATE, *span) for span in protections.names.private_spans(document))
-        if self._dated and not document.is_plain:
+        if self.dated and not document.is_plain:
             yield from ((PRIVATE, *match.span()) for match in _DATE.finditer(document.parts[0][1]))

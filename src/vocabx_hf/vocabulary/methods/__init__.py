@@ -10,6 +10,7 @@ from vocabx_hf.corpus.documents import DocumentStore
 from vocabx_hf.options import VocabXConfig
 from vocabx_hf.tokenizer.base import BaseBpe
 from vocabx_hf.vocabulary.bpe.prune import MergeTree
+from vocabx_hf.vocabulary.bpe.train import Merges
 from vocabx_hf.vocabulary.kernels import Array
 from vocabx_hf.vocabulary.lattice.atoms import Atomiser
 from vocabx_hf.vocabulary.lattice.build import LatticeBuilder
@@ -22,7 +23,6 @@ SIZE_MULTIPLE = 64
 class SearchSettings:
     """Settings that users need not know of. The tests change them."""
 
-    miners: tuple[str, ...] = MINERS
     mined_bytes: int = 64 << 20
     """Candidates come from this much of the corpus. The rest is only counted."""
     sampled_from_bytes: int = 32 << 20
@@ -83,6 +83,13 @@ class NewToken:
     kind: str
     uses: int
     gain: float
+
+    @classmethod
+    def of_merges(cls, merges: Merges, names: Sequence[str], counts: Array, kind: str) -> list[NewToken]:
+        """`names` holds the tokens before the merges, and `counts` how often each of their sequences occurs."""
+        uses = merges.encoded.uses(counts, len(names) + len(merges.gains))[len(names) :].tolist()
+        columns = zip(merges.as_strings(names), uses, merges.gains.tolist(), strict=True)
+        return [cls(left + right, kind, n_uses, gain) for (left, right), n_uses, gain in columns]
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,5 @@
 """Count a corpus's words and its runs of words, a block at a time, and train merges that cross words on those."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -10,13 +8,13 @@ import numpy as np
 
 from vocabx_hf.tokenizer.byte_level import FALLBACK_BYTE
 from vocabx_hf.vocabulary.bpe.encode import Strings, TokenSequences
-from vocabx_hf.vocabulary.bpe.train import MergeLimits, Merges, describe_tokens, learn_merges
+from vocabx_hf.vocabulary.bpe.train import CompetingMerges, MergeLimits, Merges, describe_tokens, learn_merges
 from vocabx_hf.vocabulary.kernels import Array, Interner, hash_strings, keys_of_runs
 from vocabx_hf.vocabulary.lattice.atoms import Atomiser, Steps
 from vocabx_hf.vocabulary.lattice.build import Block, gather
 from vocabx_hf.vocabulary.lattice.marks import ANSWER_EDGE, UNTOUCHABLE
 from vocabx_hf.vocabulary.lattice.usage import Usage, base_path, steps_across_answer_edges
-from vocabx_hf.vocabulary.methods import MethodInput, NewToken
+from vocabx_hf.vocabulary.methods import MethodInput
 
 _PARTS_AT_A_TIME = 20_000
 # Long runs are encoded in parts, cut before a word, where the earlier merges seldom cross anyway.
@@ -60,12 +58,15 @@ class _UsageCounter:
         return Usage(*(column[:n_items] for column in self.usage))
 
 
-def count(given: MethodInput, joins: Callable[[str], object] | None = None, pattern: str | None = None) -> Counts:
+def count(inputs: MethodInput, joins: Callable[[str], object] | None = None, pattern: str | None = None) -> Counts:
     """Runs are made of two or more neighbouring words that `joins` accepts."""
-    builder = given.new_builder(Atomiser(pattern or given.base.pattern, False))
+    builder = inputs.new_builder(Atomiser(pattern or inputs.base.pattern, False))
     word_counter, run_counter, interner = _UsageCounter(), _UsageCounter(), Interner()
-    joinable, protected, members, lengths = np.zeros(0, bool), [], [np.zeros(0, np.int32)], [np.zeros(1, np.int64)]
-    for block in builder.blocks(given.documents):
+    joinable = np.zeros(0, bool)
+    protected = []
+    members = [np.zeros(0, np.int32)]
+    lengths = [np.zeros(1, np.int64)]
+    for block in builder.blocks(inputs.documents):
         words, word_protected, at = _words_of(block, builder.atomiser.steps)
         new_words = builder.atomiser.pretokens[len(joinable) :]
         joinable = np.concatenate((joinable, np.array([bool(joins and joins(word)) for word in new_words], bool)))
@@ -77,11 +78,8 @@ def count(given: MethodInput, joins: Callable[[str], object] | None = None, patt
         edges = np.flatnonzero(np.diff(joined, prepend=False, append=False))
         starts, ends = edges[::2], edges[1::2] + 1
         opens_step = np.diff(at, prepend=-1) > 0
-        frozen = (
-            word_protected
-            | np.roll(word_protected, 1)
-            | (opens_step & (block.marks[at] & (ANSWER_EDGE | UNTOUCHABLE) > 0))
-        )
+        is_at_edge = opens_step & (block.marks[at] & (ANSWER_EDGE | UNTOUCHABLE) > 0)
+        frozen = word_protected | np.roll(word_protected, 1) | is_at_edge
         flagged = (2 * words + frozen).astype(np.int32)
         numbers, firsts = interner.add(keys_of_runs(flagged, starts, ends))
         members.append(flagged[gather(np.column_stack((starts, ends)).ravel(), 2 * firsts)])
@@ -104,30 +102,28 @@ def _words_of(block: Block, steps: Steps) -> tuple[Array, Array, Array]:
     return steps.pretokens[gather(steps.starts, taken)], protected[at], at
 
 
-def by_frequency(given: MethodInput, limit: int, as_macro: bool) -> MergeLimits:
+def by_frequency(inputs: MethodInput, limit: int, as_macro: bool) -> MergeLimits:
     """Plain frequency, as in the papers. A pair needs as many examples as the preset asks of a macro or a subword."""
-    return MergeLimits(limit, 1, given.budget.min_examples if as_macro or given.budget.is_for_training else 1)
+    return MergeLimits(limit, 1, inputs.budget.min_examples if as_macro or inputs.budget.is_for_training else 1)
 
 
-def reserved(given: MethodInput) -> Array:
+def reserved(inputs: MethodInput) -> Array:
     """The hashes of the strings that no merge may produce."""
-    names = [token["content"] for token in given.base.added]
-    names += [] if given.base.byte_level else filter(FALLBACK_BYTE.fullmatch, given.base.tokens)
+    names = [token["content"] for token in inputs.base.added]
+    names += [] if inputs.base.byte_level else filter(FALLBACK_BYTE.fullmatch, inputs.base.tokens)
     return np.unique(hash_strings([name.encode() for name in names])[0])
 
 
-def encode_runs(given: MethodInput, counts: Counts, encode: Callable[[Strings], TokenSequences]) -> Runs:
+def encode_runs(inputs: MethodInput, counts: Counts, encode: Callable[[Strings], TokenSequences]) -> Runs:
     """The runs as tokens, as a tokenizer with no regex splits them. A protected word's tokens are all frozen."""
-    (words, run_starts), strings = (
-        counts.runs.members,
-        np.array(list(map(given.base.to_token_string, counts.words)), object),
-    )
+    words, run_starts = counts.runs.members
+    strings = np.array(list(map(inputs.base.to_token_string, counts.words)), object)
     spaced = np.flatnonzero(np.array([word[0] == " " and word[1:2].isalpha() for word in counts.words], bool)[words])
     cuts = (run_starts, np.flatnonzero(counts.runs.frozen), spaced[::_WORDS_PER_PART])
     edges = np.unique(np.concatenate(cuts))
     texts = ["".join(strings[words[start:end]]) for start, end in pairwise(edges.tolist())]
     batches = range(0, len(texts) + 1, _PARTS_AT_A_TIME)
-    parts = [encode(Strings(given.base, texts[first : first + _PARTS_AT_A_TIME])) for first in batches]
+    parts = [encode(Strings(inputs.base, texts[first : first + _PARTS_AT_A_TIME])) for first in batches]
     lengths = np.concatenate([np.diff(part.starts) for part in parts])
     starts = np.concatenate(([0], np.cumsum(lengths)))
     opens_frozen = counts.runs.frozen[edges[:-1]]
@@ -137,16 +133,16 @@ def encode_runs(given: MethodInput, counts: Counts, encode: Callable[[Strings], 
     return Runs(TokenSequences(tokens, starts[np.searchsorted(edges, run_starts)]), counts.runs.usage, frozen)
 
 
-def merge_runs(given: MethodInput, runs: Runs, names: Sequence[str], held: Array, limit: int) -> Merges:
+def merge_runs(
+    inputs: MethodInput,
+    runs: Runs,
+    names: Sequence[str],
+    held: Array,
+    limit: int,
+    competing: CompetingMerges | None = None,
+) -> Merges:
     """`names` holds the tokens' strings, and `held` picks those that are in the vocabulary already."""
-    token_bytes = describe_tokens(names, given.base.byte_level)
-    taken = np.concatenate((reserved(given), token_bytes.hash[held]))
-    return learn_merges(
-        runs.members, runs.usage, runs.frozen, token_bytes, taken, by_frequency(given, limit, as_macro=True)
-    )
-
-
-def listed(merges: Merges, names: Sequence[str], usage: Usage, kind: str) -> list[NewToken]:
-    uses = merges.encoded.uses(usage.weight, len(names) + len(merges.gains))[len(names) :].tolist()
-    columns = (merges.as_strings(names), uses, merges.gains.tolist())
-    return [NewToken(left + right, kind, *figures) for (left, right), *figures in zip(*columns, strict=True)]
+    token_bytes = describe_tokens(names, inputs.base.byte_level)
+    taken = np.concatenate((reserved(inputs), token_bytes.hash[held]))
+    rule = by_frequency(inputs, limit, as_macro=True)
+    return learn_merges(runs.members, runs.usage, runs.frozen, token_bytes, taken, rule, competing)

@@ -1,7 +1,5 @@
 """The methods that keep the base's BPE: its tokens and the new ones compete by frequency."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 import numpy as np
@@ -13,23 +11,24 @@ from vocabx_hf.vocabulary.bpe.prune import token_usage
 from vocabx_hf.vocabulary.kernels import Array, Interner, keys_of_runs
 from vocabx_hf.vocabulary.lattice.usage import Usage
 from vocabx_hf.vocabulary.methods import MethodInput, NewToken, Selection
-from vocabx_hf.vocabulary.methods.baselines.counting import Counts, Runs, count, encode_runs, listed, merge_runs
+from vocabx_hf.vocabulary.methods.baselines.counting import Counts, Runs, count, encode_runs, merge_runs
 
+# The longest n-gram of multi-word tokenization.
 MAX_WORDS = 5
 
 
-def mwt(given: MethodInput) -> Selection:
+def mwt(inputs: MethodInput) -> Selection:
     """Multi-word tokenization (Gee et al. 2023): the commonest word n-grams become tokens, matched left to right."""
-    base, counts = given.base, count(given, bool)
-    limit, frequencies = min(given.budget.max_macros, given.n_free), {}
+    base, counts = inputs.base, count(inputs, bool)
+    limit, frequencies = min(inputs.budget.max_macros, inputs.n_free), {}
     for n_words in range(2, MAX_WORDS + 1):
-        for frequency, words in zip(*_commonest(counts.runs, n_words, given.budget.min_examples, limit), strict=True):
+        for frequency, words in zip(*_commonest(counts.runs, n_words, inputs.budget.min_examples, limit), strict=True):
             text = "".join(counts.words[word] for word in words)
             if len(text.encode()) <= MAX_MACRO_BYTES and base.to_token_string(text) not in base.index:
                 frequencies[text] = float(frequency)
     ranked = sorted(frequencies, key=lambda text: (-frequencies[text], text))[:limit]
-    values = base_values(given, encode_words(given, counts), counts.usage)
-    kept, n_new = share_vocabulary(given, values, np.array([frequencies[text] for text in ranked]))
+    values = base_values(inputs, encode_words(inputs, counts), counts.usage)
+    kept, n_new = share_vocabulary(inputs, values, np.array([frequencies[text] for text in ranked]))
 
     macros = ranked[:n_new]
     new_tokens = [
@@ -54,44 +53,43 @@ def _commonest(runs: Runs, n_words: int, min_documents: int, limit: int) -> tupl
     return frequency[best], words[starts[firsts[best], None] + np.arange(n_words)]
 
 
-def inplace_bpe(given: MethodInput) -> Selection:
+def inplace_bpe(inputs: MethodInput) -> Selection:
     """In-place expansion (arXiv 2607.15232): BPE training goes on from the base's merges, and the base is pruned.
 
     It stays within words, unless `max_macros` asks for that many merges that are free to cross them.
     """
-    base, across = given.base, bool(given.config.max_macros)
-    counts = count(given, bool if across else None)
+    base, across = inputs.base, bool(inputs.config.max_macros)
+    counts = count(inputs, bool if across else None)
     if across:
-        runs = encode_runs(given, counts, lambda strings: strings.encode(given.merge_tree.usable)[0])
+        runs = encode_runs(inputs, counts, lambda strings: strings.encode(inputs.merge_tree.usable)[0])
     else:
-        words = encode_words(given, counts)
+        words = encode_words(inputs, counts)
         runs = Runs(words, counts.usage, np.repeat(counts.protected, np.diff(words.starts)))
-    limit = min(given.n_free, given.budget.max_macros if across else given.budget.max_subwords)
-    merges = merge_runs(given, runs, base.tokens, np.ones(len(base.tokens), bool), limit)
-    kept, n_new = share_vocabulary(given, base_values(given, runs.members, runs.usage), merges.gains, merges.pairs)
+    limit = min(inputs.n_free, inputs.budget.max_macros if across else inputs.budget.max_subwords)
+    merges = merge_runs(inputs, runs, base.tokens, np.ones(len(base.tokens), bool), limit)
+    kept, n_new = share_vocabulary(inputs, base_values(inputs, runs.members, runs.usage), merges.gains, merges.pairs)
 
-    new_tokens = listed(merges, base.tokens, runs.usage, "phrase" if across else "subword")[:n_new]
+    new_tokens = NewToken.of_merges(merges, base.tokens, runs.usage.weight, "phrase" if across else "subword")[:n_new]
     tokens, base_merges = base.pruned(kept)
     tokens += (new.token for new in new_tokens)
     selection = Selection(tokens, base_merges + merges.as_strings(base.tokens)[:n_new], new_tokens)
     return replace(selection, encoder="across_words") if across else selection
 
 
-def encode_words(given: MethodInput, counts: Counts) -> TokenSequences:
-    strings = list(map(given.base.to_token_string, counts.words))
-    whole = np.array([given.base.index.get(word, -1) for word in strings], np.int32)
-    return Strings(given.base, strings).encode(given.merge_tree.usable, whole)[0]
+def encode_words(inputs: MethodInput, counts: Counts) -> TokenSequences:
+    strings = list(map(inputs.base.to_token_string, counts.words))
+    whole = np.array([inputs.base.index.get(word, -1) for word in strings], np.int32)
+    return Strings(inputs.base, strings).encode(inputs.merge_tree.usable, whole)[0]
 
 
-def base_values(given: MethodInput, tokens: TokenSequences, usage: Usage) -> Array:
-    weight, n_documents = given.merge_tree.usage(tokens, usage)
-    return given.merge_tree.values(
-        weight, n_documents, np.zeros_like(n_documents), 1, UnseenPrior(given.base, None, by_script=False)
-    )
+def base_values(inputs: MethodInput, tokens: TokenSequences, usage: Usage) -> Array:
+    weight, n_documents = inputs.merge_tree.usage(tokens, usage)
+    prior = UnseenPrior(inputs.base, None, by_script=False)
+    return inputs.merge_tree.values(weight, n_documents, np.zeros_like(n_documents), 1, prior)
 
 
 def share_vocabulary(
-    given: MethodInput, values: Array, gains: Array, parents: Array | None = None
+    inputs: MethodInput, values: Array, gains: Array, parents: Array | None = None
 ) -> tuple[Array, int]:
     """A mask of the base's tokens to keep, and how many of the new ones, which come best first.
 
@@ -101,7 +99,7 @@ def share_vocabulary(
     if parents is not None:
         of_base = parents < len(values)
         np.maximum.at(values, parents[of_base], np.column_stack((gains, gains))[of_base])
-        given.merge_tree.raise_parents(values)
-    best = np.argsort(-np.concatenate((values, gains)), kind="stable")[: given.vocab_size]
+        inputs.merge_tree.raise_parents(values)
+    best = np.argsort(-np.concatenate((values, gains)), kind="stable")[: inputs.vocab_size]
     n_new = int((best >= len(values)).sum())
-    return given.merge_tree.best(values, given.vocab_size - n_new), n_new
+    return inputs.merge_tree.best(values, inputs.vocab_size - n_new), n_new

@@ -12,8 +12,6 @@ An expression or a structure of more than four atoms is taken only if it cannot 
 opening brace, where the policy may stop a macro.
 """
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,7 +21,7 @@ from vocabx_hf.tokenizer.patterns import MAX_MACRO_BYTES
 from vocabx_hf.vocabulary.kernels import N_THREADS, Array, compiled, hash_strings, in_threads
 from vocabx_hf.vocabulary.lattice.build import Lattice
 
-_WORD, _LINE, _SENTENCE, _EXPRESSION, _STRUCTURE = range(5)  # In the order of `interface.MINERS`.
+_WORD, _LINE, _SENTENCE, _EXPRESSION, _STRUCTURE = range(5)  # In the order of `methods.MINERS`.
 _SHORT = 4
 
 _OTHER, _SPACED, _LETTERS, _BREAK, _STOP, _BRACE = range(6)
@@ -60,14 +58,16 @@ def mine(lattice: Lattice, min_documents: int) -> Candidates:
         starts = np.flatnonzero((lattice.atom % N_THREADS == thread) & (lattice.atom > 0)).astype(np.int32)
         return starts, _grow(lattice.atom, lattice.document, n_bytes, classes, min_documents, starts, deepest)
 
-    positions, nodes = np.zeros(0, np.int32), np.zeros((6, 1), np.int32)
+    positions = np.zeros(0, np.int32)
+    nodes = np.zeros((6, 1), np.int32)
     for starts, branch in in_threads(grow):
         n_before, branch = nodes.shape[1] - 1, branch[1:].T
         branch[0, branch[0] > 0] += n_before
         branch[3:5] += len(positions)
         if n_before:
             deepest[starts[deepest[starts] > 0]] += n_before
-        positions, nodes = np.concatenate((positions, starts)), np.concatenate((nodes, branch), axis=1)
+        positions = np.concatenate((positions, starts))
+        nodes = np.concatenate((nodes, branch), axis=1)
     parent, n_atoms, miner, first, last, n_documents = np.ascontiguousarray(nodes)
     hashes = _hash_nodes(lattice.atom, parent, n_atoms, positions, first, *hash_strings(encoded))
     return Candidates(parent, n_atoms, miner, first, last, n_documents, hashes, positions, deepest)

@@ -8,8 +8,6 @@ Each round has a fresh sample, and earlier ones count for less and less. One fix
 shows which rare candidates cover the same text, and so takes them all.
 """
 
-from __future__ import annotations
-
 import numpy as np
 
 from vocabx_hf.vocabulary.kernels import Array, compiled

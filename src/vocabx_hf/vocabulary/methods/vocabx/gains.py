@@ -53,7 +53,7 @@ class Gains(NamedTuple):
 class GainCounter:
     def __init__(self, lattice: Lattice, candidates: Candidates, spilled: SpilledBlocks | None = None) -> None:
         self._lattice, self._candidates, self._spilled = lattice, candidates, spilled
-        self._generator = np.random.default_rng(0)
+        self._rng = np.random.default_rng(0)
         self._dearest = lattice.price.max(initial=0)
         self.parse = Parse.blank(len(lattice.atom))
         """Through the lattice, in each block's latest run."""
@@ -73,7 +73,7 @@ class GainCounter:
         tips, nodes = _tables(candidates.parent, candidates.n_atoms, live, _NODE)
         rows, macros = _tables(nodes["parent"], nodes["n_atoms"], np.insert(chosen[live], 0, False), _MACRO)
         macros["candidate"][1:], macros["dropout"][1:] = np.flatnonzero(chosen), dropout * 0xFFFFFFFF
-        macros["salt"] = self._generator.integers(1 << 32, size=len(macros))
+        macros["salt"] = self._rng.integers(1 << 32, size=len(macros))
         macros["node"] = tips[macros["candidate"]]
 
         def run_lane(lane: int) -> tuple[Array, Array]:
@@ -87,9 +87,8 @@ class GainCounter:
             return costs, totals[1:]
 
         costs, by_thread = zip(*in_threads(run_lane), strict=True)
-        saving, n_documents = (
-            np.sum([totals[name] for totals in by_thread], axis=0) for name in ("saving", "n_documents")
-        )
+        saving = np.sum([totals["saving"] for totals in by_thread], axis=0)
+        n_documents = np.sum([totals["n_documents"] for totals in by_thread], axis=0)
         peak = np.max([totals["peak"] for totals in by_thread], axis=0)
         return Gains(saving, n_documents, peak, *np.sum(costs, axis=0).tolist())
 
@@ -115,7 +114,8 @@ class GainCounter:
 
 def _tables(parent: Array, n_atoms: Array, mask: Array, dtype: np.dtype) -> tuple[Array, Array]:
     """Each node's nearest ancestor in the mask, and the tree of those alone, which is small enough for the cache."""
-    held, nearest = np.insert(np.flatnonzero(mask), 0, 0), _nearest(np.ascontiguousarray(parent), mask)
+    held = np.insert(np.flatnonzero(mask), 0, 0)
+    nearest = _nearest(np.ascontiguousarray(parent), mask)
     table = np.zeros(len(held), dtype)
     table["parent"], table["n_atoms"] = nearest[parent[held]], n_atoms[held]
     return nearest, table
@@ -137,7 +137,7 @@ def _is_dropped(macro: Any, document: int) -> bool:
 
 @compiled
 def _backward(arrays: BlockArrays, steps: Array, nearest: Array, macros: Array, parse: Parse) -> None:
-    """Leaves each macro's row in `path.macro`."""
+    """Leaves each macro's row in `parse.macro`."""
     step, deepest, price, document = arrays
     remaining, macro, _ = parse
     for at in range(len(step)):

@@ -1,7 +1,5 @@
 """The macros that are chosen so far, and what each candidate is expected to save on unseen text."""
 
-from __future__ import annotations
-
 import math
 
 import numpy as np
@@ -23,7 +21,9 @@ _MAX_SAMPLE_BLOCKS = 12
 
 # A saving seen in `n` documents counts for `(n - d) / n` of itself. `d` grows with each doubling of a macro's
 # length, since a long repeat is more often a copy than a habit.
-_DISCOUNT, _DISCOUNT_PER_DOUBLING, _MAX_DISCOUNT = 0.9, 0.35, 1.85
+_DISCOUNT = 0.9
+_DISCOUNT_PER_DOUBLING = 0.35
+_MAX_DISCOUNT = 1.85
 # A macro of `n` documents is dropped out of this many of them while gains are counted.
 _DROPOUT_DOCUMENTS = 1.5
 # Dropout is random, so the last rounds keep this share of the gain that they found.
@@ -41,8 +41,8 @@ class CandidateIndex:
         min_documents: int,
         settings: SearchSettings,
     ) -> None:
-        self.settings = settings
-        mined, rest = documents.split(settings.mined_bytes)
+        mined = documents.head(settings.mined_bytes)
+        rest = documents[len(mined) :]
         self.lattice = builder.lattice(mined)
         n_long = min(1 + mined.n_bytes // _BYTES_PER_DOCUMENT, len(mined))
         self.candidates = mine(self.lattice, max(min_documents, n_long))
@@ -77,14 +77,28 @@ class Macros:
         n = self.n_documents[live] = state.n_documents
         reliability = np.where(n >= self._budget.min_examples, 1 - self._discount[live] / np.maximum(n, 1), 0)
         gains = np.maximum(damp_burstiness(state.saving, state.peak, n), 0) * reliability
-        self.gains[live] = (
-            _MEMORY * self.gains[live] + (1 - _MEMORY) * gains if steady and n_dropped and not blocks else gains
-        )
+        if steady and n_dropped and not blocks:
+            gains = _MEMORY * self.gains[live] + (1 - _MEMORY) * gains
+        self.gains[live] = gains
+
+    @property
+    def uncovered(self) -> Array:
+        """A mask of the positions at which the tokenizer takes a step of the base."""
+        parse = self._index.counter.parse
+        return parse.visited & (parse.macro == 0)
+
+    def hashes(self) -> Array:
+        return self._index.candidates.hash[self.chosen]
+
+    def texts(self) -> list[str]:
+        candidates = self._index.candidates
+        starts = candidates.positions[candidates.first[self.chosen]].tolist()
+        return list(map(self._index.lattice.text, starts, candidates.n_atoms[self.chosen].tolist()))
 
     def leftover(self) -> Usage:
         """The use of the pre-tokens that the macros leave, scaled up to the whole corpus."""
-        index, parse = self._index, self._index.counter.parse
-        usage = pretoken_usage(index.lattice, parse.visited & (parse.macro == 0))
+        index = self._index
+        usage = pretoken_usage(index.lattice, self.uncovered)
         if not index.estimator:
             return usage
         share = index.estimator.share_seen if self.estimator else index.estimator.lattice_share

@@ -5,42 +5,27 @@ enter the lattice, and a macro has at most `MAX_MACRO_BYTES`. The others are in 
 judgements about accuracy, and `disabled_rules` switches each off.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-import regex
 
 from vocabx_hf.options import VocabXConfig, check_choice
+from vocabx_hf.protection.free_text import BOILERPLATE_SHARE
 from vocabx_hf.vocabulary.kernels import Array
-from vocabx_hf.vocabulary.lattice.marks import (
-    ANSWER,
-    ANSWER_EDGE,
-    COPIED,
-    FREE,
-    GIVEN_PROSE,
-    PRIVATE,
-    PROMPT,
-    RECORD,
-    VARIABLE_PROMPT,
-)
+from vocabx_hf.vocabulary.lattice import marks
 from vocabx_hf.vocabulary.lattice.usage import steps_across_answer_edges
 from vocabx_hf.vocabulary.methods.vocabx.repeats import Repeats
 
 # A word is now and then in a prompt by chance, so a rule that counts uses lets this share pass.
 _MAX_STRAY_SHARE = 0.02
-# Boilerplate is in nearly every example, and about once in each.
-_BOILERPLATE_SHARE, _BOILERPLATE_USES = 0.9, 1.1
-# Prompts quote the answers' structure, in schemas and earlier turns. A long list of tools does so many times over.
-_MIN_STRUCTURE_SHARE, _MIN_STRUCTURE_EXAMPLES = 0.1, 0.5
+# Boilerplate is about once in each example that has it.
+_BOILERPLATE_USES = 1.1
+# Prompts quote the answers' structure, in schemas and earlier turns. So answers need only this share of the uses.
+_MIN_STRUCTURE_SHARE = 0.1
 # In people's prose, a macro must be how its first word goes on this often. So no word has two rival macros.
 _FIRM_SHARE = 0.6
-_LETTER, _DIGIT = regex.compile(r"\p{L}"), regex.compile(r"\p{N}")
-_KEY_OF_ARGUMENTS = regex.compile("^(?:arguments|parameters)$")
-_OPENING_BRACE, _CLOSING_BRACE = regex.compile(r"\{"), regex.compile(r"\}")
 
 
 class Veto(NamedTuple):
@@ -58,13 +43,13 @@ class Rule:
 
 
 def _copied_values(repeats: Repeats) -> Veto:
-    copied = repeats.marked(COPIED)
+    copied = repeats.marked(marks.COPIED)
     return Veto(repeats.n_uses_touching(copied) > 0, copied)
 
 
 def _word_edges(repeats: Repeats) -> Veto:
     # What the model writes is judged where it writes it. A call's closing braces end a word there, and not in a prompt.
-    written = repeats.marked(ANSWER)
+    written = repeats.marked(marks.ANSWER)
     n_written = repeats.n_uses_touching(written)
     in_answers = repeats.n_uses_inside_words(written) > n_written / 2
     anywhere = repeats.n_uses_inside_words(np.ones_like(written)) > repeats.n_uses / 2
@@ -72,22 +57,25 @@ def _word_edges(repeats: Repeats) -> Veto:
 
 
 def _varying_prompts(repeats: Repeats) -> Veto:
-    read = repeats.marked(VARIABLE_PROMPT | RECORD)
+    read = repeats.marked(marks.VARIABLE_PROMPT | marks.RECORD)
     n_read = repeats.n_uses_touching(read)
-    n_structure = repeats.n_uses_touching(repeats.marked(ANSWER), unless=repeats.marked(FREE))
+    n_structure = repeats.n_uses_touching(repeats.marked(marks.ANSWER), unless=repeats.marked(marks.FREE))
     n_examples, n_all = repeats.candidates.n_documents, repeats.n_examples
 
     is_stray = n_read <= _MAX_STRAY_SHARE * repeats.n_uses
-    is_boilerplate = (n_examples >= _BOILERPLATE_SHARE * n_all) & (repeats.n_uses <= _BOILERPLATE_USES * n_examples)
-    is_structure = (n_structure >= _MIN_STRUCTURE_SHARE * n_read) | (n_structure >= _MIN_STRUCTURE_EXAMPLES * n_all)
+    is_boilerplate = (n_examples >= BOILERPLATE_SHARE * n_all) & (repeats.n_uses <= _BOILERPLATE_USES * n_examples)
+    # A long list of tools quotes it many times over, so it is also enough that half of the answers have it.
+    is_structure = (n_structure >= _MIN_STRUCTURE_SHARE * n_read) | (n_structure >= n_all / 2)
     return Veto(~(is_stray | is_boilerplate | is_structure), read)
 
 
 def _records(repeats: Repeats) -> Veto:
-    read, written = repeats.marked(RECORD), repeats.marked(ANSWER)
+    read = repeats.marked(marks.RECORD)
+    written = repeats.marked(marks.ANSWER)
     if not read.any():
         return Veto(np.zeros_like(repeats.n_uses, bool))
-    n_read, n_written = repeats.n_uses_touching(read), repeats.n_uses_touching(written)
+    n_read = repeats.n_uses_touching(read)
+    n_written = repeats.n_uses_touching(written)
 
     # A definition says whether a call has any arguments, and training may show no tool that has none.
     opening, empty = _openings_of_arguments(repeats)
@@ -103,23 +91,23 @@ def _records(repeats: Repeats) -> Veto:
 
 def _openings_of_arguments(repeats: Repeats) -> tuple[Array, Array]:
     """Masks of the braces that open a call's arguments, and of those among them that are closed at once."""
-    after_key = np.roll(repeats.atoms_with(_KEY_OF_ARGUMENTS), len('":{'))
-    opening = repeats.marked(ANSWER) & after_key & repeats.atoms_with(_OPENING_BRACE)
-    return opening, opening & np.roll(repeats.atoms_with(_CLOSING_BRACE), -1)
+    after_key = np.roll(repeats.atoms_with("^(?:arguments|parameters)$"), len('":{'))
+    opening = repeats.marked(marks.ANSWER) & after_key & repeats.atoms_with(r"\{")
+    return opening, opening & np.roll(repeats.atoms_with(r"\}"), -1)
 
 
 def _numbers(repeats: Repeats) -> Veto:
-    has_letter = repeats.atoms_with(_LETTER)
-    is_number = repeats.atoms_with(_DIGIT) & ~has_letter
-    ends_name = np.roll(has_letter, 1) & ~repeats.atoms_with(regex.compile("^ "))  # As in `t1`.
+    has_letter = repeats.atoms_with(r"\p{L}")
+    is_number = repeats.atoms_with(r"\p{N}") & ~has_letter
+    ends_name = np.roll(has_letter, 1) & ~repeats.atoms_with("^ ")  # As in `t1`.
     leads_number = np.roll(is_number, -1) & ~has_letter  # Some bases make one word of a space and its digits.
-    in_free_text = is_number & ~ends_name & repeats.marked(FREE)
+    in_free_text = is_number & ~ends_name & repeats.marked(marks.FREE)
     return Veto(repeats.n_uses_touching(in_free_text) > repeats.n_uses / 2, is_number | leads_number)
 
 
 def _varied_prose(repeats: Repeats) -> Veto:
-    n_written = repeats.n_uses - repeats.n_uses_touching(repeats.marked(PROMPT))
-    is_prose = repeats.n_uses_touching(repeats.marked(GIVEN_PROSE)) > _MAX_STRAY_SHARE * n_written
+    n_written = repeats.n_uses - repeats.n_uses_touching(repeats.marked(marks.PROMPT))
+    is_prose = repeats.n_uses_touching(repeats.marked(marks.GIVEN_PROSE)) > _MAX_STRAY_SHARE * n_written
     return Veto(is_prose & (n_written < _FIRM_SHARE * n_written[repeats.first_atoms]))
 
 
@@ -160,21 +148,23 @@ RULES = (
 def rules_of(config: VocabXConfig) -> list[Rule]:
     for name in config.disabled_rules:
         check_choice("admission rule", name, [rule.name for rule in RULES])
+    rules = [rule for rule in RULES if rule.name not in config.disabled_rules]
+    if config.resolved_preset.is_for_training:
+        return rules
     # `max` keeps only the rule for the values that the user names in `protect`.
-    rules = RULES if config.resolved_preset.is_for_training else RULES[:1]
-    return [rule for rule in rules if rule.name not in config.disabled_rules]
+    return [rule for rule in rules if rule.name == "copied_values"]
 
 
 def keeps_guarantees(repeats: Repeats, barred: Sequence[str]) -> Veto:
     """A prompt ends between two tokens, and no token holds a name, a template's date or a `barred` string."""
-    private = repeats.marked(PRIVATE)
-    macros = repeats.cross(ANSWER_EDGE) | (repeats.n_uses_touching(private) > 0) | repeats.contain(barred)
+    private = repeats.marked(marks.PRIVATE)
+    macros = repeats.cross(marks.ANSWER_EDGE) | (repeats.n_uses_touching(private) > 0) | repeats.contain(barred)
     return Veto(macros, private | steps_across_answer_edges(repeats.lattice.marks, repeats.on_pretoken))
 
 
 def leaves_prompts_alone(repeats: Repeats, min_examples: int) -> Veto:
     """Every token is one that the answers alone would have given. People edit their prompts, and keep them private."""
-    read = repeats.marked(PROMPT)
+    read = repeats.marked(marks.PROMPT)
     return Veto(repeats.n_uses - repeats.n_uses_touching(read) < min_examples, read)
 
 

@@ -1,7 +1,5 @@
 """Questions about where each candidate occurs, from which the policy's rules are made."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -43,8 +41,9 @@ class Repeats:
     def marked(self, mark: int) -> Array:
         return (self.lattice.marks & mark) > 0
 
-    def atoms_with(self, pattern: regex.Pattern[str]) -> Array:
-        return np.array([bool(pattern.search(atom)) for atom in self.lattice.atoms])[self.lattice.atom]
+    def atoms_with(self, pattern: str | regex.Pattern[str]) -> Array:
+        search = regex.compile(pattern).search
+        return np.array([bool(search(atom)) for atom in self.lattice.atoms])[self.lattice.atom]
 
     def n_uses_touching(self, positions: Array, unless: Array | None = None) -> Array:
         """The uses that cover one of `positions`, and none of `unless`."""
@@ -133,7 +132,6 @@ def _count_inside(candidates: Candidates, on_pretoken: Array, counted: Array) ->
     counts = np.zeros(len(candidates.parent), np.int32)
     for node in range(1, len(counts)):
         for start in candidates.positions[candidates.first[node] : candidates.last[node]]:
-            counts[node] += counted[start] and not (
-                on_pretoken[start] and on_pretoken[start + candidates.n_atoms[node]]
-            )
+            end = start + candidates.n_atoms[node]
+            counts[node] += counted[start] and not (on_pretoken[start] and on_pretoken[end])
     return counts

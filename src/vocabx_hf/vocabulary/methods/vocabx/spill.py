@@ -1,7 +1,5 @@
 """The part of a corpus that does not fit in the lattice: matched against the candidates once, and kept on disk."""
 
-from __future__ import annotations
-
 import pickle
 import threading
 import weakref
@@ -45,7 +43,7 @@ class SpilledBlocks:
         # A pre-token that the lattice lacks is rare, so it is priced once, as the base splits it.
         pretokens, steps, costs = builder.atomiser.pretokens, builder.atomiser.steps, []
         for first in range(0, len(pretokens), _PRETOKENS_AT_A_TIME):
-            strings = Strings(base, list(map(base.to_token_string, pretokens[first : first + _PRETOKENS_AT_A_TIME])))
+            strings = Strings.of_texts(base, pretokens[first : first + _PRETOKENS_AT_A_TIME])
             costs.append(np.diff(strings.encode(np.ones(len(base.tokens), bool))[0].starts))
         self.strides, self.step_costs = steps.stride, steps.costs(np.concatenate([np.zeros(0), *costs]))
 

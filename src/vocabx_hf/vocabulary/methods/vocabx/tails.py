@@ -4,8 +4,6 @@ The prefill `{` ends inside the macro `{"intent": "`, and leaves the model to sp
 that rest, its *tail*, as a token too, the prefill costs nothing.
 """
 
-from __future__ import annotations
-
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -16,8 +14,6 @@ from vocabx_hf.tokenizer.byte_level import base_ids_of
 from vocabx_hf.tokenizer.patterns import trie
 from vocabx_hf.tokenizer.pieces import prefill_ends
 
-# Common openings show in this much text.
-_SAMPLE_BYTES = 2 << 20
 # People prefill what most answers begin with.
 _MIN_SHARE_OF_EXAMPLES = 0.2
 # Training cuts the first macro of about one example in seven, at one place. This shows it each tail 15 times an epoch.
@@ -28,12 +24,14 @@ _MIN_BASE_TOKENS = 3
 
 def opening_tails(macros: Sequence[str], documents: DocumentStore, base: BaseBpe) -> list[str]:
     """Those that training will show often enough, the longest of the commonest opening first."""
-    sample, find = documents.split(_SAMPLE_BYTES)[0], re.compile(trie(macros)).match
+    sample = documents.head()
+    find = re.compile(trie(macros)).match
     answers = (text for document in sample for role, text in document.parts if role == "assistant")
     openings = Counter(match[0] for text in answers if (match := find(base.normalise(text))))
     tails = []
     for macro, n_uses in openings.most_common():
-        share, ends = n_uses / len(sample), prefill_ends(macro.encode())
+        share = n_uses / len(sample)
+        ends = prefill_ends(macro.encode())
         if share >= _MIN_SHARE_OF_EXAMPLES and share * len(documents) >= _MIN_EXAMPLES_PER_CUT * len(ends):
             tails += [macro.encode()[end:].decode() for end in ends]
     return [tail for tail in dict.fromkeys(tails) if tail not in macros and _is_long(tail, base)]

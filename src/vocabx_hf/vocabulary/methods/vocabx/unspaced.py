@@ -5,8 +5,6 @@ between macros keeps the base's split. Under `max` the pattern takes a character
 those scripts are matched as macros.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import replace
 from itertools import pairwise
@@ -14,7 +12,7 @@ from itertools import pairwise
 import numpy as np
 import regex
 
-from vocabx_hf.corpus.documents import DocumentStore
+from vocabx_hf.corpus.documents import SAMPLE_BYTES, DocumentStore
 from vocabx_hf.tokenizer.base import BaseBpe
 from vocabx_hf.tokenizer.byte_level import bytes_of_token
 from vocabx_hf.tokenizer.loading import untruncated
@@ -22,17 +20,16 @@ from vocabx_hf.tokenizer.patterns import BY_CHARACTER, UNSPACED
 from vocabx_hf.vocabulary.kernels import Array
 from vocabx_hf.vocabulary.methods import Selection
 
-_SAMPLE_BYTES = 2 << 20
+# Less than this share of the characters is a stray quotation, and not the task's language.
 _LEAST_SHARE = 0.01
 _LETTER = regex.compile(UNSPACED + r"\p{M}*")
-
-
-_CLAUSE, _MARK = regex.compile(rf"(?:{UNSPACED}\p{{M}}*){{2,}}"), regex.compile(r"\p{M}")
+_CLAUSE = regex.compile(rf"(?:{UNSPACED}\p{{M}}*){{2,}}")
+_MARK = regex.compile(r"\p{M}")
 
 
 def is_unspaced(documents: DocumentStore) -> bool:
     """Whether enough of the text is in such scripts."""
-    sample = "".join(document.text[:_SAMPLE_BYTES] for document in documents.split(_SAMPLE_BYTES)[0])
+    sample = "".join(document.text[:SAMPLE_BYTES] for document in documents.head())
     return not sample.isascii() and len(_LETTER.findall(sample)) > _LEAST_SHARE * len(sample)
 
 
