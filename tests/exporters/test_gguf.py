@@ -179,6 +179,6 @@ def test_a_stored_tokenizer_with_literals_gives_every_text_llama_cpps_ids():
     ]
     prompts = [Question("".join(generator.choices(pieces, k=6)).replace("\0", ""), False) for _ in range(500)]
     prompts += made_up_prompts(new)
-    found, texts = choose_splitting(new, prompts, representative=False), [prompt.text for prompt in prompts]
+    found, texts = choose_splitting(new, prompts, representative=False), [each.prompt for each in prompts]
     theirs = found.vocabulary.encode(texts, found.splitter, found.literals)
     assert list(theirs) == new(texts, add_special_tokens=False)["input_ids"]

@@ -106,7 +106,7 @@ def test_the_server_gives_the_foretold_ids_and_the_models_probabilities(model_ty
     gguf.export(ExportRequest(tmp_path, tmp_path / "model.gguf", dtype=dtype, allow_mismatch=True))
 
     prompts = made_up_prompts(tokenizer)
-    texts = [prompt.text for prompt in prompts[::3]] + toys.texts(toys.tickets(20, seed=1))
+    texts = [each.prompt for each in prompts[::3]] + toys.texts(toys.tickets(20, seed=1))
     splitting = choose_splitting(tokenizer, prompts, representative=False)
     ids = tokenizer.encode(texts[-1] + toys.prose()[1])[:96]
     with llama_server(tmp_path / "model.gguf") as server:
