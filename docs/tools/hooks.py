@@ -77,11 +77,6 @@ def command_reference():
 
 
 class ReadableDocstrings(griffe.Extension):
-    def on_attribute_instance(self, *, attr, **_):
-        """Show an option's default, and not the `_option(default, help)` that declares it."""
-        if str(attr.value).startswith("_option("):
-            attr.value = attr.value.arguments[0]
-
     def on_instance(self, *, obj, **_):
         """Show a docstring's closing `Example:` or doctest as code. Markdown would run its lines together."""
         if not obj.docstring:

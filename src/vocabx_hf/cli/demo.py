@@ -8,7 +8,6 @@ import json
 import random
 import sys
 import sysconfig
-import time
 from collections.abc import Iterator
 from contextlib import redirect_stdout
 from pathlib import Path
@@ -25,8 +24,6 @@ from vocabx_hf.options import FinetuneConfig, VocabXConfig
 from vocabx_hf.report import Report
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-# The control's answers are longer, so it takes up to 1.7 times as long again.
-_SECONDS_THAT_LEAVE_TIME = 210
 # The demo's 120 held-out examples can rule out a loss of this many points. The usual margin of 1 takes thousands.
 _MARGIN = 10
 # One at a time, as a reader would try them. The control takes a few seconds for each.
@@ -41,17 +38,14 @@ def demo(
     output: Output = Path("vocabx-demo"),
     model: Annotated[str, Option(help="A Hub id or a folder.")] = MODEL,
     rows: Annotated[int, Option(min=10, max=1_000, help="How many examples to train on.")] = 480,
-    control: Annotated[
-        bool | None, Option(help="Train a control too, into OUTPUT-control. Default: if ten minutes allow.")
-    ] = None,
+    control: Annotated[bool, Option(help="Train a control too, into OUTPUT-control, and end in a verdict.")] = True,
     overwrite: Overwrite = False,
     as_json: AsJson = False,
 ) -> None:
     """Fine-tune a small model, with a new vocabulary, to describe Python signatures in JSON."""
     check_not_base(output, model)
     check_not_base(control_folder(output), model)
-    start = time.monotonic()
-    if control is not False:
+    if control:
         check_writable(control_folder(output), overwrite)
     with staged_output(output, overwrite) as draft, redirect_stdout(sys.stderr):
         with needs_train_extra("`vocabx demo`"):
@@ -81,12 +75,10 @@ def demo(
         limit = LengthLimit.of(base, held_out)
         new = vocabulary.tokenizer
         report, answers = adapt_model(job, lambda: vocabulary, draft, held_out, limit)
-        if control or (control is None and time.monotonic() - start < _SECONDS_THAT_LEAVE_TIME):
+        if control:
             judged = HeldOut(held_out, range(len(held_out)))
             judge_against_control(job, learn, draft, answers, judged, limit, Judging(margin=_MARGIN), output, overwrite)
             report = _with_timing(draft, control_folder(output), held_out)
-        elif control is None:
-            print("A control would take this machine past ten minutes, so there is no verdict. --control trains one.")
     if not as_json and report.quality:
         answer = answers[0]
         quality = report.quality

@@ -25,7 +25,7 @@ Output = Annotated[Path, Option("--output", "-o", help="The folder to write.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace a trained model, or write among other files.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON, and nothing else, on standard output.")]
 LearningRate = Annotated[float | None, Option(help="Default: by the model's size.")]
-BatchSize = Annotated[int, Option(min=1)]
+BatchSize = Annotated[int, Option(min=1, help="The examples in one step.")]
 MaxLength = Annotated[int, Option(min=2, help="The most tokens in one example.")]
 LoraRank = Annotated[int, Option(min=0, help="0 trains every weight.")]
 Margin = Annotated[float, Option(min=0, help="The loss that is acceptable, in points.")]
@@ -75,7 +75,7 @@ def _option_flag(name: str) -> _Flag:
 _BUILD_FLAGS: list[_Flag] = [
     ("model", str, _REQUIRED, "A Hub id or a folder."),
     ("data", str, _REQUIRED, "A file, a folder, a glob, or a Hub data set."),
-    ("eval_data", str | None, None, "Examples to report on. Default: 2% of the data."),
+    ("eval_data", str | None, None, "Examples to report on. Default: 2% of the data, or up to a fifth of a little."),
     *(_option_flag(option.name) for option in fields(VocabXConfig)),
     ("chat_template", Path | None, None, "A Jinja file to use in place of the tokenizer's template."),
     ("example", str | None, None, "A text for the report to show, split both ways."),
