@@ -42,7 +42,7 @@ PRESETS = {
     # A phrase of ten examples is common to several people's text. Each new token is one more choice for the model to
     # learn, and those that save little, being short or nearly the same as another, cost most accuracy for their saving.
     "safe": Preset(min_examples=10, saving_ratio=3),
-    # A teacher's probabilities say more than a label does, so fewer examples teach a token.
+    # A teacher words its answers alike, so fewer of them teach a token.
     "distill": Preset(min_examples=8),
     "max": Preset(
         min_examples=2,

@@ -125,6 +125,8 @@ class Route(Figures):
 
     name: Literal["callback", "distill", "neither"]
     advice: str
+    trained_saving: NotRequired[list[float]]
+    """The least and the most of the answers' tokens that a trained model is estimated to save, as shares."""
     saving_with_distill: NotRequired[float]
 
 
