@@ -95,8 +95,8 @@ class Interner:
     ([0, 1, 0], [0, 1])
     """
 
-    def __init__(self, n_expected: int = 500) -> None:
-        self.table = np.zeros((2 << n_expected.bit_length(), 2), np.uint64)
+    def __init__(self) -> None:
+        self.table = np.zeros((1024, 2), np.uint64)
         self._size = 0
 
     def __len__(self) -> int:

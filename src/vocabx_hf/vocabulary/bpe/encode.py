@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from vocabx_hf.tokenizer.base import BaseBpe
 from vocabx_hf.tokenizer.byte_level import byte_tokens
-from vocabx_hf.vocabulary.kernels import Array, Interner, compiled, number_of
+from vocabx_hf.vocabulary.kernels import Array, compiled
 
 # Merging scans for the best pair, so a longer pre-token is merged a window at a time. Only estimates depend on it.
 _WINDOW = 512
@@ -56,23 +56,11 @@ class Strings:
         if whole is None:
             whole = np.full(len(starts) - 1, -1)
         whole = np.where((whole >= 0) & kept[whole], whole, -1).astype(np.int32)
+        usable = self._base.merges_within(kept) if merges is None else np.ones(len(merges), bool)
         symbols = np.repeat(symbols, n_symbols).astype(np.int32)
-
-        if merges is None:
-            merges = self._base.merges
-            ranks = np.flatnonzero(self._base.merges_within(kept))
-        else:
-            ranks = np.arange(len(merges))
-        pairs = Interner(len(ranks))
-        numbers, _ = pairs.add(pair_keys(merges[ranks, 0], merges[ranks, 1]))
-        rank_of = np.full(len(pairs) + 1, _NO_MERGE, np.int32)  # An unknown pair has the number -1.
-        rank_of[numbers] = ranks
-        tokens, starts, last_merges = _merge_all(symbols, starts, whole, merges, pairs.table, rank_of)
+        merges = self._base.merges if merges is None else merges
+        tokens, starts, last_merges = _merge_all(symbols, starts, whole, merges, usable)
         return TokenSequences(tokens, starts), last_merges
-
-
-def pair_keys(lefts: Array, rights: Array) -> Array:
-    return lefts.astype(np.uint64) << np.uint64(32) | rights.astype(np.uint64)
 
 
 @compiled
@@ -81,7 +69,8 @@ def pair_key(left: int, right: int) -> int:
 
 
 @compiled
-def _merge_all(symbols: Array, starts: Array, whole: Array, merges: Array, table: Array, rank_of: Array) -> Any:
+def _merge_all(symbols: Array, starts: Array, whole: Array, merges: Array, usable: Array) -> tuple[Array, Array, Array]:
+    table = _rank_table(merges, usable)
     tokens = np.empty_like(symbols)
     new_starts = np.zeros_like(starts)
     last_merges = np.full(len(whole), -1, np.int32)
@@ -97,7 +86,7 @@ def _merge_all(symbols: Array, starts: Array, whole: Array, merges: Array, table
                 for i in range(n):
                     tokens[end + i] = symbols[start + i]
                 for i in range(n - 1):
-                    ranks[i] = _rank(table, rank_of, tokens[end + i], tokens[end + i + 1])
+                    ranks[i] = _rank(table, tokens[end + i], tokens[end + i + 1])
                 while n > 1:
                     best = 0
                     for i in range(1, n - 1):
@@ -111,12 +100,35 @@ def _merge_all(symbols: Array, starts: Array, whole: Array, merges: Array, table
                     for i in range(best + 1, n):
                         tokens[end + i], ranks[i] = tokens[end + i + 1], ranks[i + 1]
                     for i in range(max(best - 1, 0), min(best + 1, n - 1)):
-                        ranks[i] = _rank(table, rank_of, tokens[end + i], tokens[end + i + 1])
+                        ranks[i] = _rank(table, tokens[end + i], tokens[end + i + 1])
                 end += n
         new_starts[string + 1] = end
     return tokens[:end], new_starts, last_merges
 
 
 @compiled
-def _rank(table: Array, rank_of: Array, left: int, right: int) -> int:
-    return rank_of[number_of(table, np.uint64(pair_key(left, right)))]
+def _rank_table(merges: Array, usable: Array) -> Array:
+    """An open-addressed table of (pair, rank)."""
+    size = 2
+    while size < 2 * usable.sum() + 2:
+        size *= 2
+    table = np.full((size, 2), _NO_MERGE, np.int64)
+    for rank in range(len(merges)):
+        if usable[rank]:
+            key = pair_key(merges[rank, 0], merges[rank, 1])
+            slot = _slot(table, key)
+            table[slot, 0], table[slot, 1] = key, rank
+    return table
+
+
+@compiled
+def _slot(table: Array, key: int) -> int:
+    slot = (key * 0x2545F4914F6CDD1D >> 40) & (len(table) - 1)
+    while table[slot, 0] != key and table[slot, 1] != _NO_MERGE:
+        slot = (slot + 1) & (len(table) - 1)
+    return slot
+
+
+@compiled
+def _rank(table: Array, left: int, right: int) -> int:
+    return table[_slot(table, pair_key(left, right)), 1]

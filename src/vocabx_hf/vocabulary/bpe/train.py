@@ -8,7 +8,7 @@ import numpy as np
 
 from vocabx_hf.tokenizer.byte_level import FALLBACK_BYTE, bytes_of_token
 from vocabx_hf.tokenizer.patterns import MAX_MACRO_BYTES
-from vocabx_hf.vocabulary.bpe.encode import TokenSequences, pair_key, pair_keys
+from vocabx_hf.vocabulary.bpe.encode import TokenSequences, pair_key
 from vocabx_hf.vocabulary.kernels import Array, Interner, compiled, hash_strings
 from vocabx_hf.vocabulary.lattice.usage import Usage, distinct_documents
 
@@ -134,8 +134,9 @@ def learn_merges(
     places["sequence"] = np.repeat(np.arange(len(lengths), dtype=np.int32), lengths)
     places["before"][sequences.starts[:-1][lengths > 0]] = places["after"][sequences.starts[1:][lengths > 0] - 1] = -1
     at = at[places["after"] >= 0]
-    places["pair"][at] = Interner().add(pair_keys(sequences.tokens[at], sequences.tokens[at + 1]))[0]
-    del at
+    keys = sequences.tokens[at].astype(np.uint64) << np.uint64(32) | sequences.tokens[at + 1].astype(np.uint64)
+    places["pair"][at] = Interner().add(keys)[0]
+    del at, keys
 
     pairs, gains, n_competing = _learn(places, usage, frozen, token_bytes, taken, rule, competing, n_tokens)
     alive = places["token"] >= 0
