@@ -131,6 +131,8 @@ class VocabXConfig:
         check_choice("method", self.method, [*METHODS, CONTROL])
         if self.min_exposure is not None and self.method != "pruned_bpe":
             raise VocabXError("min_exposure is a setting of method='pruned_bpe'. Choose that method, or leave it out.")
+        if self.disabled_rules and self.method not in ("vocabx", CONTROL):
+            raise VocabXError(f"method={self.method!r} has no admission rules to disable. Leave out disabled_rules.")
         if isinstance(self.protect, Mapping):
             for key, kind in self.protect.items():
                 check_choice(f"protection for {key!r}", kind, PROTECTIONS)

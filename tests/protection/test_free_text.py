@@ -8,7 +8,7 @@ import toys
 from vocabx_hf import VocabXTokenizerTrainer
 from vocabx_hf.corpus.documents import Document
 from vocabx_hf.protection.answer_formats import AnswerScanner
-from vocabx_hf.protection.free_text import free_spans
+from vocabx_hf.protection.free_text import free_spans, prose_among
 from vocabx_hf.tokenizer.checks import split_text
 
 KINDS = {"mood": "decision", "who": "copy", "why": "free"}
@@ -77,3 +77,16 @@ def test_formulaic_answers_fuse_across_their_choices():
     new = trained_on(answers)
     pieces = {piece for answer in answers for piece in split_text(new, answer)}
     assert any(regex.search("the (name|type|value) of", piece) for piece in pieces)
+
+
+def test_in_plain_text_a_comment_is_prose_and_the_code_around_it_is_not():
+    document = Document((("text", "x = f(y)\n# This adds the two.\nreturn x + y\n"),))
+    spans = prose_among(document, [(0, len(document.text))])
+    assert [document.text[start:end] for start, end in spans] == ["# This adds the two.\n"]
+
+
+def test_on_given_answers_phrases_that_start_alike_do_not_fuse():
+    generator = random.Random(0)
+    answers = [prose(generator, *["in a", "in the"] * 4) + " we said so." for _ in range(120)]
+    new = trained_on(answers, own_answers=False)
+    assert [split_text(new, f"x {phrase} x")[1] for phrase in ("in a", "in the")] == [" in", " in"]

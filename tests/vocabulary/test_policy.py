@@ -67,6 +67,11 @@ def test_an_unknown_rule_is_named():
         VocabXTokenizerTrainer(toys.tokenizer(), disabled_rules=["number"])
 
 
+def test_a_baseline_has_no_rule_to_disable():
+    with pytest.raises(VocabXError, match="no admission rules"):
+        VocabXTokenizerTrainer(toys.tokenizer(), method="mwt", disabled_rules=["numbers"])
+
+
 @pytest.mark.parametrize(
     "write",
     [

@@ -52,6 +52,8 @@ def prose_spans(documents: Sequence[Document], kinds: Mapping[str, str], scanner
 def prose_among(document: Document, free: Iterable[Span]) -> list[Span]:
     """The free text that is written in a human language, and so could be worded in many ways."""
     text = document.text
+    if document.is_plain:  # One comment does not make prose of a whole file of code.
+        free = [line.span() for start, end in free for line in LINE.finditer(text, start, end)]
     return [(start, end) for start, end in free if is_prose(text[start:end])]
 
 

@@ -62,7 +62,8 @@ def compare(
 def _variants(config: VocabXConfig, method: str, size: int) -> Iterator[tuple[str, VocabXConfig]]:
     """The method as it comes, and at its strongest where that is another setting."""
     min_exposure = config.min_exposure if method == "pruned_bpe" else None
-    config = replace(config, method=method, vocab_size=size, min_exposure=min_exposure)
+    disabled_rules = config.disabled_rules if method == "vocabx" else ()
+    config = replace(config, method=method, vocab_size=size, min_exposure=min_exposure, disabled_rules=disabled_rules)
     yield method, replace(config, max_macros=None) if method == "inplace_bpe" else config
     if method == "inplace_bpe":
         yield "inplace_bpe, across words", replace(config, max_macros=config.max_macros or size)

@@ -128,7 +128,7 @@ def _plain_lines(lines: Callable[[], Iterator[str]], say: Callable[[str], None])
 
 def _parse_json(text: str) -> Any:
     try:
-        return json.loads(text)
+        return json.loads(text.rstrip())  # Or a line that was cut short would fail at the start of the next.
     except json.JSONDecodeError as error:
         return VocabXError(f"This is not valid JSON: {error.msg} at column {error.colno}.")
     except RecursionError:
