@@ -17,10 +17,10 @@ MAX_SAVING_DROP = 5
 
 
 def old_and_new_examples(folders):
-    n_examples = COMPARISON.run.n_examples
-    examples = splits.training_examples(folders, COMPARISON.run.task)
-    old = [each for each in examples[:n_examples] if not any(name in tasks.reference(each) for name in LATER_INTENTS)]
-    return old, examples[n_examples : 2 * n_examples]
+    examples = splits.training_examples(folders, COMPARISON.run.task)[: 2 * COMPARISON.run.n_examples]
+    half = len(examples) // 2
+    old = [each for each in examples[:half] if not any(name in tasks.reference(each) for name in LATER_INTENTS)]
+    return old, examples[half:]
 
 
 def first_model(run, folders):

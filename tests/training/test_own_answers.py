@@ -94,6 +94,16 @@ def test_an_example_without_a_faithful_answer_is_left_out_unless_its_label_would
     assert [answer for (answer,) in answers if OWN not in answer] == [answer for answer in given if "void" in answer]
 
 
+@pytest.mark.parametrize(("some_repeat", "n_short"), [(False, 40), (True, 20)])
+def test_short_answers_go_only_to_make_up_for_the_long_ones_that_were_refused(some_repeat, n_short):
+    short = "It reads well enough"
+    long = f"{OWN} at all"
+    refused = f"{short} {short}".ljust(len(long), "!")
+    written = iter([short] * 40 + [long] * 40 + [refused if some_repeat else long] * 40)
+    _, answers = rewrite([toys.chat(f"Essay {i}", prose(i)) for i in range(120)], lambda _: next(written))
+    assert answers.count([short]) in (n_short, n_short + 1)
+
+
 def test_each_turn_is_reworded_and_a_call_is_kept():
     calls = [{"type": "function", "function": {"name": "look", "arguments": {"shelf": 2}}}]
     rows = [toys.chat(f"Item {i}?", prose(i)) for i in range(30)]

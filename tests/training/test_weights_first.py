@@ -27,7 +27,7 @@ AFTER_ANY_RUN = [
 ]
 AFTER_TWO_STAGES = ["training.stages.running:generate_answers", "training.stages.running:compare"]
 # These end the run with their error, since the script would otherwise go on as if they had worked.
-FATAL = ["training.saving.outputs:push_folder", "training.stages.running:Stages.clean_up"]
+FATAL = ["training.saving.export:push_folder", "training.stages.running:Stages.clean_up"]
 
 
 def make(folder, rows, evaluation, own_answers=False, **settings):

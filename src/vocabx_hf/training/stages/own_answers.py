@@ -17,6 +17,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import zip_longest
+from statistics import fmean
 from typing import NamedTuple
 
 from vocabx_hf.corpus.documents import Document
@@ -90,6 +91,8 @@ class _Draft:
     has_prose: bool = False
     labels_lead: bool = False
     """Whether its prose explains labels that come first. Prose that leads up to a label must reach it unaided."""
+    written: Written | None = None
+    """The model's latest answer, faithful or not."""
     own: str | None = None
 
 
@@ -116,6 +119,7 @@ class AnswerRewriter:
 
         answered = self.answered(prompts, limit)
         covered = self._covered_labels(drafts)
+        self._refuse_curt_answers(drafts, covered)
         kept = [
             (example, each)
             for example, each in zip(examples, by_example, strict=True)
@@ -154,6 +158,28 @@ class AnswerRewriter:
             n_answers.update(labels)
             n_own.update(labels if draft.own is not None or not draft.has_prose else ())
         return {label for label in n_answers if n_own[label] >= _MIN_OWN_SHARE * n_answers[label]}
+
+    def _refuse_curt_answers(self, drafts: Sequence[_Draft], covered: set[_Label]) -> None:
+        """Keep the answers that are taken as long, on average, as all that the model wrote.
+
+        A long answer has more places to repeat itself or to get a value wrong, so the faithful ones are the short
+        ones. Trained on those, a model says less than its control. So those that fall furthest short of their
+        references go too, but never more than half of those with any one label.
+        """
+        taken = [(draft, len(draft.own), self._labels(draft)) for draft in drafts if draft.own is not None]
+        if not taken:
+            return
+        usual = fmean(len(draft.written.text) for draft in drafts if draft.written and draft.written.stopped)
+        shortfall = sum(usual - length for _, length, _ in taken)
+        n_taken = Counter(label for _, _, labels in taken for label in labels)
+        n_refused = Counter[_Label]()
+        for draft, length, labels in sorted(taken, key=lambda each: each[1] / len(each[0].reference)):
+            is_curt = length < min(usual, len(draft.reference))
+            can_go = labels <= covered and all(n_refused[label] < n_taken[label] // 2 for label in labels)
+            if is_curt and can_go and shortfall >= usual - length:
+                shortfall -= usual - length
+                n_refused.update(labels)
+                draft.own = None
 
     def _labels(self, draft: _Draft) -> set[_Label]:
         """The answer's keys, each decision with its value, and one label that all prose has."""
@@ -194,6 +220,7 @@ class AnswerRewriter:
 
     def _needs_another_round(self, draft: _Draft, written: Written) -> bool:
         """Take the answer, refuse it, or put its first wrong value right in a longer prefill."""
+        draft.written = written
         text = written.text
         pairs = zip_longest(self._values(text), self._values(draft.reference))
         ours, true = next((pair for pair in pairs if not all(pair) or pair[0][:2] != pair[1][:2]), (None, None))
