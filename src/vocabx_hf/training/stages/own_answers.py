@@ -170,6 +170,8 @@ class AnswerRewriter:
         if not taken:
             return
         usual = fmean(len(draft.written.text) for draft in drafts if draft.written and draft.written.stopped)
+        if all(length < usual for _, length, _ in taken):  # No choice among them would be long enough.
+            return
         shortfall = sum(usual - length for _, length, _ in taken)
         n_taken = Counter(label for _, _, labels in taken for label in labels)
         n_refused = Counter[_Label]()
