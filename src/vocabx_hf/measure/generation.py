@@ -22,6 +22,7 @@ from vocabx_hf.hints import FastTokenizer, Model, Processor
 from vocabx_hf.measure.scoring import Answer
 from vocabx_hf.model.hardware import attention_for_any_shape, backing_off
 from vocabx_hf.model.head import on_device
+from vocabx_hf.model.remap import context_length
 from vocabx_hf.progress import track
 from vocabx_hf.tokenizer.loading import tokenizer_of
 
@@ -88,7 +89,7 @@ def complete(
     stops = stop_ids(model, tokenizer)
     settings = _SAMPLING if sample else {}
     asked = [tokenizer.encode(each.prompt, add_special_tokens=not each.is_chat, verbose=False) for each in questions]
-    context = getattr(model.config.get_text_config(), "max_position_embeddings", None) or sys.maxsize
+    context = context_length(model) or sys.maxsize
     longest = max(map(len, asked), default=0)
     if longest >= context:
         raise VocabXError(f"A prompt has {longest:,} tokens, and the model reads {context:,}. Leave out such examples.")

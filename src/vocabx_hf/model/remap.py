@@ -82,7 +82,6 @@ def resize_and_remap_embeddings(model: Model, base_tokenizer: FastTokenizer, new
         untrained = _swap(root, base, new, to_learn, plain_mean=method in METHODS and METHODS[method].plain_mean)
     if grows:
         root.vocabx_undo = [*getattr(root, "vocabx_undo", ()), (root.config, MANIFEST_KEY, earlier)]
-        untrained |= {key: earlier[key] for key in earlier.keys() & {ANY_SPLIT_KEY}}
 
     configs = {"config": root.config.to_dict(), "generation_config": _generation_config(root)}
     setattr(root.config, MANIFEST_KEY, {
@@ -91,6 +90,8 @@ def resize_and_remap_embeddings(model: Model, base_tokenizer: FastTokenizer, new
         "tokens": {name: [new.id_to_token(i) for i in ids] for name, ids in config_ids(configs)},
         **untrained,
     })  # fmt: skip
+    if grows and ANY_SPLIT_KEY in earlier:
+        swap_metadata(root.config)[ANY_SPLIT_KEY] = earlier[ANY_SPLIT_KEY]
     if spans := untrained.get(UNTRAINED_KEY, {}).get("spans"):
         swap_metadata(root.config)[AT_SWAP_KEY] = {"spans": spans, **embedding_digests(root, spans)}
     accept_seal(root.get_input_embeddings(), swap_metadata(root.config)["fingerprint"])

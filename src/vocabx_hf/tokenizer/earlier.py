@@ -68,7 +68,7 @@ class EarlierVocabulary:
     def new_tokens(self) -> list[str]:
         return new_tokens_of(self.spec, self.report)
 
-    @property
+    @cached_property
     def merges(self) -> list[tuple[str, str]]:
         return [(left, right) for left, right in self.spec["model"]["merges"]]
 

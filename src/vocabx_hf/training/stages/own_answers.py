@@ -15,7 +15,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import zip_longest
 from statistics import fmean
 from typing import NamedTuple
@@ -91,6 +91,7 @@ class _Draft:
     has_prose: bool = False
     labels_lead: bool = False
     """Whether its prose explains labels that come first. Prose that leads up to a label must reach it unaided."""
+    labels: set[_Label] = field(default_factory=set)
     written: Written | None = None
     """The model's latest answer, faithful or not."""
     own: str | None = None
@@ -108,6 +109,8 @@ class AnswerRewriter:
         by_example = [list(map(self._draft, example.turns())) for example in examples]
         drafts = [draft for each in by_example for draft in each]
         self._find_prose(drafts)
+        for draft in drafts:
+            draft.labels = self._labels(draft)
         longest = max((len(self._tokenizer.tokenize(draft.reference)) for draft in drafts), default=0)
         limit = limit or (longest + _SPARE_TOKENS if drafts else _DEFAULT_LIMIT)
 
@@ -154,9 +157,8 @@ class AnswerRewriter:
         """Those that enough of the model's own answers have. The others would be forgotten without the given ones."""
         n_answers, n_own = Counter[_Label](), Counter[_Label]()
         for draft in drafts:
-            labels = self._labels(draft)
-            n_answers.update(labels)
-            n_own.update(labels if draft.own is not None or not draft.has_prose else ())
+            n_answers.update(draft.labels)
+            n_own.update(draft.labels if draft.own is not None or not draft.has_prose else ())
         return {label for label in n_answers if n_own[label] >= _MIN_OWN_SHARE * n_answers[label]}
 
     def _refuse_curt_answers(self, drafts: Sequence[_Draft], covered: set[_Label]) -> None:
@@ -166,16 +168,17 @@ class AnswerRewriter:
         ones. Trained on those, a model says less than its control. So those that fall furthest short of their
         references go too, but never more than half of those with any one label.
         """
-        taken = [(draft, len(draft.own), self._labels(draft)) for draft in drafts if draft.own is not None]
+        taken = [(draft, len(draft.own)) for draft in drafts if draft.own is not None]
         if not taken:
             return
         usual = fmean(len(draft.written.text) for draft in drafts if draft.written and draft.written.stopped)
-        if all(length < usual for _, length, _ in taken):  # No choice among them would be long enough.
+        if all(length < usual for _, length in taken):  # No choice among them would be long enough.
             return
-        shortfall = sum(usual - length for _, length, _ in taken)
-        n_taken = Counter(label for _, _, labels in taken for label in labels)
+        shortfall = sum(usual - length for _, length in taken)
+        n_taken = Counter(label for draft, _ in taken for label in draft.labels)
         n_refused = Counter[_Label]()
-        for draft, length, labels in sorted(taken, key=lambda each: each[1] / len(each[0].reference)):
+        for draft, length in sorted(taken, key=lambda each: each[1] / len(each[0].reference)):
+            labels = draft.labels
             is_curt = length < min(usual, len(draft.reference))
             can_go = labels <= covered and all(n_refused[label] < n_taken[label] // 2 for label in labels)
             if is_curt and can_go and shortfall >= usual - length:
@@ -191,7 +194,7 @@ class AnswerRewriter:
 
     def _can_go(self, draft: _Draft, covered: set[_Label]) -> bool:
         is_refused = draft.has_prose and draft.own is None and self._can_answer(draft)
-        return is_refused and self._labels(draft) <= covered
+        return is_refused and draft.labels <= covered
 
     def _draft(self, turn: Example) -> _Draft:
         question = self._renderer.question(turn)
