@@ -84,6 +84,20 @@ def bar(description: str, total: float | None = None) -> Iterator[Callable[[floa
         yield show
 
 
+@contextmanager
+def counter(description: str, total: int) -> Iterator[Callable[[int], None]]:
+    """A stage with a bar. Yields the function that says how many more are done."""
+    n_done = 0
+
+    def advance(n_more: int) -> None:
+        nonlocal n_done
+        n_done = min(n_done + n_more, total)  # Work that is tried again counts twice.
+        show(n_done)
+
+    with bar(description, total) as show:
+        yield advance
+
+
 def track(items: Iterable[T], description: str, total: int | None = None) -> Iterator[T]:
     with bar(description, total) as show:
         for n_done, item in enumerate(items):

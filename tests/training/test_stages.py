@@ -251,6 +251,8 @@ def test_dropping_finished_rows_changes_no_answer(changes):
     prompts = [rng.choices(range(1500), k=rng.randint(1, 9)) for _ in range(24)]
     expected, n_rows = generate_from_inputs(model, left_padded(prompts, 0), stops, 20), []
     model.get_input_embeddings().register_forward_pre_hook(lambda _, given: n_rows.append(given[0].shape))
-    assert generate(model, prompts, stops, 20) == expected
+    n_finished = []
+    assert generate(model, prompts, stops, 20, n_finished.append) == expected
+    assert sum(n_finished) == len(prompts) > max(n_finished)  # Progress shows before the batch ends.
     assert n_rows[0][0] == 24 > 3 * n_rows[-1][0]
     assert changes or all(width == 1 for _, width in n_rows[1:])

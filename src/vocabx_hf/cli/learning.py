@@ -121,7 +121,7 @@ def build(request: BuildRequest, output: Output, overwrite: Overwrite = False, a
         vocabulary.tokenizer.save_pretrained(folder)
         copy_licences(request.model, folder, output)
         write_report(vocabulary.report, folder)
-    print_result(vocabulary.report, as_json)
+    print_result(vocabulary.report, as_json, in_one_line=True)
 
 
 @takes_build_request

@@ -21,9 +21,10 @@ def print_warnings(report: Report) -> None:
         print(f"Warning: {warning}", file=sys.stderr)
 
 
-def print_result(report: Report, as_json: bool) -> None:
+def print_result(report: Report, as_json: bool, in_one_line: bool = False) -> None:
     print_warnings(report)
-    print(json.dumps(report.to_dict(), indent=2) if as_json else report)
+    summary = str(report) if in_one_line else "\n".join(report.summary)
+    print(json.dumps(report.to_dict(), indent=2) if as_json else summary)
     if report.evaluation and not as_json:
         print_verdict(report.evaluation, report)
 

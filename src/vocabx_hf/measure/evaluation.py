@@ -147,9 +147,10 @@ def _answers_path(adapted: str) -> Path:
 def answers_of(name: str, turns: Sequence[Example], limit: LengthLimit) -> list[Answer]:
     """The model is let go afterwards, so that two are never in memory at once."""
     has_images = any(turn.images for turn in turns)
-    with stage(f"Answering with {Path(name).name}"):
+    description = f"Answering with {Path(name).name}"
+    with stage(description):
         processor = load_processor(name) if has_images else load_tokenizer(name)
-        answers = generate_answers(load_for_answering(name), processor, turns, limit)
+        answers = generate_answers(load_for_answering(name), processor, turns, limit, description)
     release_memory()
     return answers
 

@@ -40,7 +40,7 @@ def explain(
 
     key_scores = [_key_score(key, outcomes) for key, outcomes in by_key.items()]
     label_scores: list[KeyScore] = [
-        {**_key_score(key, outcomes), "label": label} for (key, label), outcomes in by_label.items()
+        {**_key_score(key, outcomes), "label": label} for (key, label), outcomes in sorted(by_label.items())
     ]
     confusions: list[Confusion] = [
         {"key": each[0], "expected": each[1], "written": each[2], "control": confused[0][each], "adapted": n}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from os.path import commonprefix
@@ -23,7 +23,7 @@ from vocabx_hf.measure.scoring import Answer
 from vocabx_hf.model.hardware import attention_for_any_shape, backing_off
 from vocabx_hf.model.head import on_device
 from vocabx_hf.model.remap import context_length
-from vocabx_hf.progress import track
+from vocabx_hf.progress import counter, track
 from vocabx_hf.tokenizer.loading import tokenizer_of
 
 # Beyond about this many rows, a step takes longer in proportion.
@@ -65,10 +65,13 @@ class LengthLimit:
         return answer if len(ends) < self.n_tokens else replace(answer, text=answer.text[: ends[-1]], stopped=False)
 
 
-def generate_answers(model: Model, processor: Processor, turns: Sequence[Example], limit: LengthLimit) -> list[Answer]:
+def generate_answers(
+    model: Model, processor: Processor, turns: Sequence[Example], limit: LengthLimit, description: str = "Answering"
+) -> list[Answer]:
     """Each turn's own answer, beside the model's greedy one."""
     questions = list(map(Renderer(tokenizer_of(processor)).question, turns))
-    answers = complete(model, processor, questions, limit.room)
+    with counter(description, len(questions)) as advance:
+        answers = complete(model, processor, questions, limit.room, advance=advance)
     pairs = zip(questions, answers, strict=True)
     return [limit.apply(replace(answer, reference=question.reference)) for question, answer in pairs]
 
@@ -79,11 +82,11 @@ def complete(
     questions: Sequence[Question],
     limit: int,
     sample: bool = False,
-    quiet: bool = False,
+    advance: Callable[[int], None] = lambda _: None,
 ) -> list[Answer]:
     """An answer to each question, with no reference. Prompts of like length are batched together.
 
-    It is `quiet` for a caller that shows the progress of several calls.
+    `advance` is told how many more answers have finished.
     """
     tokenizer = tokenizer_of(processor)
     stops = stop_ids(model, tokenizer)
@@ -96,9 +99,10 @@ def complete(
 
     written: list[list[int]] = [[] for _ in asked]
     with_images = [i for i, question in enumerate(questions) if question.images]
-    for i in with_images if quiet or not with_images else track(with_images, "Answering", len(with_images)):
+    for i in with_images:
         inputs = encode_with_images(processor, [questions[i].prompt], [questions[i].images])
         (written[i],) = generate_from_inputs(model, inputs, stops, limit, **settings)
+        advance(1)
 
     left = sorted((i for i, question in enumerate(questions) if not question.images), key=lambda i: len(asked[i]))
     batches = []
@@ -106,9 +110,9 @@ def complete(
         size = min(max(_BATCH_TOKENS // (len(asked[left[-1]]) + limit), 1), _BATCH_ROWS)
         batches.append(left[-size:])
         del left[-size:]
-    for batch in batches if quiet else track(batches, "Answering", len(batches)):
+    for batch in batches:
         n_tokens = min(limit, context - len(asked[batch[-1]]))
-        answer = partial(generate, model, stops=stops, limit=n_tokens, **settings)
+        answer = partial(generate, model, stops=stops, limit=n_tokens, advance=advance, **settings)
         for i, ids in zip(batch, backing_off(answer, [asked[i] for i in batch]), strict=True):
             written[i] = ids
     return [
@@ -128,7 +132,12 @@ def stop_ids(model: Model, tokenizer: FastTokenizer) -> list[int]:
 
 
 def generate(
-    model: Model, prompts: Sequence[list[int]], stops: list[int], limit: int, **settings: Any
+    model: Model,
+    prompts: Sequence[list[int]],
+    stops: list[int],
+    limit: int,
+    advance: Callable[[int], None] = lambda _: None,
+    **settings: Any,
 ) -> list[list[int]]:
     """Each prompt's answer, up to and with the token that stopped it. Finished rows are dropped as it goes."""
     written: list[list[int]] = [[] for _ in prompts]
@@ -144,6 +153,7 @@ def generate(
             written[i] += _up_to_stop(row, stops)
 
         going = [row for row, i in enumerate(live) if written[i][-1] not in stops and len(written[i]) < limit]
+        advance(len(live) - len(going))
         live = [live[row] for row in going]
         mask = torch.nn.functional.pad(inputs["attention_mask"], (0, ids.shape[1] - width), value=1)
         inputs = {"input_ids": ids[going], "attention_mask": mask[going], **_cache_of(output, going)}

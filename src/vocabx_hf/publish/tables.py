@@ -143,8 +143,8 @@ def forecast_table(report: Report) -> Table:
         if (before := each["control_per_month"]) is not None:
             rows[-1].append(f"{figure(before)} → {figure(before - (each['saved_per_month'] or 0))}")
     caption = (
-        "Estimated, in 16 bits with no prefix cache. For 8B models on an H100, times were mostly within 10%, and "
-        "savings within 3 points."
+        "Estimated from the model's size, for 16-bit weights and no prefix cache. Against published timings of 8B "
+        "models on an H100, such estimates were mostly off by under 10%, and the time saved by under 3 points."
     )
     if report.deployment["shape"]["n_layer_parameters"] < _SMALL_MODEL:
         caption += " A model this small may take twice as long."

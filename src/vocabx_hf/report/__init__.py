@@ -61,13 +61,24 @@ class Report:
     """Best first. Stored beside the report, as a table for people to read."""
 
     def __str__(self) -> str:
-        """One line: tokens, cost and the vocabulary's size, before and after."""
-        changes = [f"tokens {change(self.tokens['total'])}"]
+        return " | ".join(self.summary)
+
+    @property
+    def summary(self) -> list[str]:
+        """Tokens, cost and the vocabulary's size, before and after."""
+        if self.options.get("method") == CONTROL:
+            return [f"a control: it keeps its base's vocabulary of {self.rows['before']:,} tokens, and saves none"]
+        total = f"tokens {change(self.tokens['total'])}"
         if "assistant" in self.tokens["fields"]:
-            changes.append(f"answer tokens {change(self.tokens['fields']['assistant'])}")
-        changes.append(f"estimated cost per 1,000 requests {change(self.cost['per_1000_requests'])}")
-        changes.append(f"vocabulary {self.rows['before']:,} → {self.rows['after']:,}")
-        return f"{' | '.join(changes)} | on {self.tokens['data']}{self.interval}"
+            tokens = [f"answer tokens {change(self.written_tokens)}", f"with the prompts, {total}"]
+        else:
+            tokens = [total]
+        return [
+            *tokens,
+            f"estimated cost to serve {0 - saving(self.cost['per_1000_requests']):+.1%}",
+            f"vocabulary {self.rows['before']:,} → {self.rows['after']:,}, with {sum(self.rows['new'].values()):,} new",
+            f"on {self.tokens['data']}{self.interval}",
+        ]
 
     @property
     def interval(self) -> str:

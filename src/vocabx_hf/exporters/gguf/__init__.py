@@ -107,7 +107,10 @@ def _splitting(
     count = f"llama.cpp would split {splitting.n_different:,} of {splitting.n_prompts:,} {which} differently"
     count += " from how the model was trained to read them" if strips else ""
     if not splitting.n_different:
-        print(f"{count}.", file=sys.stderr)
+        print(
+            f"The check passed: {count}.",
+            file=sys.stderr,
+        )
     elif not has_data and (strips or runtime or not is_adapted(tokenizer)):
         # The base model differs there too: llama.cpp does not normalise accents, for one.
         warn(f"{count}: {splitting.example}. They are awkward on purpose. Pass --data to check your own.")

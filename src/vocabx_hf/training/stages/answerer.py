@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import asdict
@@ -25,7 +26,7 @@ from vocabx_hf.measure.generation import LengthLimit, complete, generate_answers
 from vocabx_hf.measure.scoring import Answer
 from vocabx_hf.model.head import evaluating
 from vocabx_hf.model.loading import load_for_answering
-from vocabx_hf.progress import track
+from vocabx_hf.progress import counter
 from vocabx_hf.report.digests import digest_of_folder
 from vocabx_hf.tokenizer.loading import repo_file, tokenizer_of
 from vocabx_hf.training.processes import is_first, n_processes, run_on_main, share_out
@@ -112,10 +113,12 @@ class Answerer:
             keys = [key for key in by_length if bool(missing[key].draw) == is_sampled]
             chunks += [(keys[at : at + size], is_sampled) for at in range(0, len(keys), size)]
 
-        with self._engine(list(questions.values()), limit) as generate:
-            for keys, is_sampled in track(chunks, "The model is answering its prompts", len(chunks)):
+        # Each process counts its own share.
+        progress = counter("The model is answering its prompts", math.ceil(len(missing) / n_processes()))
+        with self._engine(list(questions.values()), limit) as generate, progress as advance:
+            for keys, is_sampled in chunks:
                 seed = int(keys[0][:7], 16) if is_sampled else None
-                written = share_out(partial(generate, seed=seed), [questions[key] for key in keys])
+                written = share_out(partial(generate, seed=seed, advance=advance), [questions[key] for key in keys])
                 self._store(keys, written, limit)
 
     def _question(self, prompt: Prompt) -> Question:
@@ -142,7 +145,7 @@ class Answerer:
 
     @contextmanager
     def _engine(self, questions: Sequence[Question], limit: int) -> Iterator[Callable[..., list[Written]]]:
-        """Yields a function of the questions and a `seed`, which is None for greedy answers."""
+        """Yields a function of the questions, a `seed` that is None for greedy answers, and a counter's `advance`."""
         if self._backend == "vllm":
             workload = Workload([Request(*question[:2], limit) for question in questions], _CHUNK)
             with closing(Worker(self._model, Engine("vllm", prefix_caching=True), workload)) as worker:
@@ -162,17 +165,26 @@ def identity_of(model: str) -> str:
     return config.parent.name if config else model
 
 
-def _on_vllm(worker: Worker, limit: int, questions: Sequence[Question], seed: int | None) -> list[Written]:
+def _on_vllm(
+    worker: Worker, limit: int, questions: Sequence[Question], seed: int | None, advance: Callable[[int], None]
+) -> list[Written]:
     requests = [Request(*each[:2], limit, seed=seed and seed + i) for i, each in enumerate(questions)]
-    return [Written(each.text, each.outcome in ("complete", "empty")) for each in worker.run(requests).completions]
+    completions = worker.run(requests).completions
+    advance(len(completions))
+    return [Written(each.text, each.outcome in ("complete", "empty")) for each in completions]
 
 
 def _on_transformers(
-    model: Model, processor: Processor, limit: int, questions: Sequence[Question], seed: int | None
+    model: Model,
+    processor: Processor,
+    limit: int,
+    questions: Sequence[Question],
+    seed: int | None,
+    advance: Callable[[int], None],
 ) -> list[Written]:
     if seed is not None:
         set_seed(seed)
-    answers = complete(model, processor, questions, limit, sample=seed is not None, quiet=True)
+    answers = complete(model, processor, questions, limit, sample=seed is not None, advance=advance)
     return [Written(answer.text, answer.stopped) for answer in answers]
 
 

@@ -29,7 +29,6 @@ from vocabx_hf.measure.scoring import Answer
 from vocabx_hf.model.hardware import is_sharded
 from vocabx_hf.model.head import evaluating
 from vocabx_hf.model.remap import context_length, unwrapped
-from vocabx_hf.progress import stage
 from vocabx_hf.publish.tables import verdict_sentence
 from vocabx_hf.report.digests import digest
 from vocabx_hf.tokenizer.loading import context_of, load_processor, reading, repo_file
@@ -102,8 +101,10 @@ class Stages:
         if self._judged is None:
             return
         trainer, plan, (held_out, cap, control) = self._trainer, self._plan, self._judged
-        with stage("Judging the model"), evaluating(trainer.model), trainer.accelerator.autocast():
-            adapted = generate_answers(trainer.model, trainer.processing_class, held_out.turns, cap)
+        with evaluating(trainer.model), trainer.accelerator.autocast():
+            adapted = generate_answers(
+                trainer.model, trainer.processing_class, held_out.turns, cap, "Judging the model"
+            )
         if trainer.args.should_save and self._swap.report:
             answers_file = work_folder(plan.output) / ANSWERS_FILE
             result = compare(str(self._outputs.folder), held_out, control, adapted, plan.judging, answers_file)
