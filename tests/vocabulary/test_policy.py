@@ -62,6 +62,16 @@ def test_a_phrase_that_saves_little_gets_a_token_only_where_answers_are_short(n_
     assert (" of the" in new_texts([toys.chat(f"Say {i}", answer(i)) for i in range(120)])) == is_fused
 
 
+@pytest.mark.parametrize("style", toys.STYLES)
+def test_a_macro_takes_the_space_before_a_number_whose_tokens_lack_it(style):
+    base = toys.tokenizer(style)
+    rows = [toys.chat(f"Bus {100 + 7 * i}?", f"There is a bus that leaves at {100 + 7 * i}.") for i in range(120)]
+    tokenizer, _ = learn(rows, base)
+    opening, *rest = split_text(tokenizer, "There is a bus that leaves at 905.")
+    assert opening == "There is a bus that leaves at "
+    assert rest == split_text(base, "at 905.")[-len(rest) :]
+
+
 def test_an_unknown_rule_is_named():
     with pytest.raises(VocabXError, match="Did you mean 'numbers'"):
         VocabXTokenizerTrainer(toys.tokenizer(), disabled_rules=["number"])

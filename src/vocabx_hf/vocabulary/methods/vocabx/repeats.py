@@ -20,6 +20,8 @@ class Repeats:
     candidates: Candidates
     on_pretoken: Array
     """A mask of the positions at which one of the base's words starts."""
+    space_joins_digits: bool
+    """Whether the base has tokens such as ` 5`."""
 
     @property
     def n_examples(self) -> int:
@@ -59,8 +61,15 @@ class Repeats:
         return n_crossing + self.n_uses_touching(self.marked(HOLDS_ANSWER_EDGE)) > 0
 
     def n_uses_inside_words(self, positions: Array) -> Array:
-        """Of the uses that start at `positions`, those that start or end where no word of the base does."""
-        return _count_inside(self.candidates, self.on_pretoken, positions)
+        """Of the uses that start at `positions`, those that start or end where no word of the base does.
+
+        A base's pattern may take a space and a number as one word, and yet have no token that joins them. The number
+        then has the same tokens without the space, so it counts as a word of its own.
+        """
+        edges = self.on_pretoken
+        if not self.space_joins_digits:
+            edges = edges | (self.atoms_with("^[0-9]") & np.roll(self.atoms_with("^ $"), 1))
+        return _count_inside(self.candidates, edges, positions)
 
     def always_extend(self, positions: Array, cuts: Array) -> Array:
         """Whether the uses that start at `positions` all have the same atom before them, or the same after.

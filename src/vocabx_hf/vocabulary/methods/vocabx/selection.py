@@ -59,7 +59,8 @@ class Search:
 def start_search(inputs: MethodInput, index: CandidateIndex, unspaced: Unspaced | None) -> Search:
     lattice, candidates = index.lattice, index.candidates
     on_pretoken = base_path(lattice.step, lattice.steps.stride)
-    vetoed, vetoed_positions = apply_policy(Repeats(lattice, candidates, on_pretoken), inputs.config, inputs.barred)
+    repeats = Repeats(lattice, candidates, on_pretoken, inputs.base.space_joins_digits)
+    vetoed, vetoed_positions = apply_policy(repeats, inputs.config, inputs.barred)
     words = Words(inputs, lattice, on_pretoken, vetoed_positions)
 
     nearest = np.minimum(np.searchsorted(words.taken, candidates.hash), len(words.taken) - 1)
