@@ -13,6 +13,7 @@ from vocabx_hf import VocabXError
 from vocabx_hf.measure import evaluation
 from vocabx_hf.measure.metrics import fitting_metrics
 from vocabx_hf.measure.own_metric import load_metric
+from vocabx_hf.measure.saved_answers import AnswerPairs
 from vocabx_hf.measure.scoring import Answer, is_exact
 from vocabx_hf.measure.verdict import judge
 from vocabx_hf.tokenizer.loading import stored_report
@@ -46,6 +47,22 @@ def test_several_metrics_fail_an_equal_model_no_more_often_and_enough_examples_d
     assert verdicts(200, 0, 0.2, n_metrics=4)["worse"] <= 0.05
     assert verdicts(6000, 0, 0.02, n_trials=30)["unclear"] < 0.1
     assert verdicts(3000, 0.03, 0.02, n_trials=30)["worse"] == 1
+
+
+@pytest.mark.parametrize(
+    ("metric", "n_lost", "is_unseen", "verdict"),
+    [
+        ("chrf", 20, True, "worse"),
+        ("chrf", 20, False, "unclear"),
+        ("chrf", 80, False, "worse"),
+        ("no_repeats", 20, False, "worse"),
+    ],
+)
+def test_a_small_loss_on_prompts_that_the_control_trained_on_fails_no_model(metric, n_lost, is_unseen, verdict):
+    answers = [answer("Yes.")] * 400
+    pairs = AnswerPairs(["Why?"] * 400, answers, answers, range(400), "400 examples", is_unseen, "control", None)
+    scores = {"chrf": [[1, 1]] * 400, metric: [[1, 0]] * n_lost + [[1, 1]] * (400 - n_lost)}
+    assert evaluation._evaluation(pairs, scores, {}, evaluation.Judging(), None)["verdict"] == verdict
 
 
 def test_an_unclear_verdict_says_what_would_settle_it():
