@@ -142,7 +142,8 @@ def _train(run, examples, folder, teacher, stopwatch, resumes, start=None):
     trainer = (SFTTrainer if is_stock else UnpaddedTrainer)(
         model=str(start or teacher or models.MODELS[run.model].location),
         train_dataset=Dataset.from_list(examples, on_mixed_types="use_json"),
-        processing_class=None if start else models.base_tokenizer(run.model, run.task),
+        # A model that has been trained brings its own.
+        processing_class=None if start or teacher else models.base_tokenizer(run.model, run.task),
         args=_config(run, folder),
         peft_config=lora if run.lora else None,
         callbacks=callbacks,
