@@ -28,21 +28,18 @@ from vocabx_hf.measure.metrics import Metric, fitting_metrics, variety_scores
 from vocabx_hf.measure.own_metric import load_metric
 from vocabx_hf.measure.saved_answers import AnswerPairs, Scores, check_answers_file
 from vocabx_hf.measure.scoring import Answer
-from vocabx_hf.measure.verdict import Scale, judge
+from vocabx_hf.measure.verdict import Scale, judge, on_seen_prompts
 from vocabx_hf.model.loading import load_for_answering
 from vocabx_hf.options import DEFAULT_MARGIN
 from vocabx_hf.progress import stage, warn
 from vocabx_hf.publish.rendering import update_report
 from vocabx_hf.publish.repair import current_report
-from vocabx_hf.report import CHECKS, PASSING, Report, saving, sections
+from vocabx_hf.report import PASSING, Report, saving, sections
 from vocabx_hf.report.digests import stored_digest
 from vocabx_hf.tokenizer.loading import load_processor, load_tokenizer
 from vocabx_hf.tokenizer.manifest import is_adapted
 
 Name = str | os.PathLike[str]
-# A control recalls references that the second stage never shows. After one epoch, a grader's control led by 5.5% of its
-# chrF on those, and by 1.4% on unseen prompts. More epochs would widen that.
-_REMEMBERED_SHARE = 0.1
 # As many as a reader of the page will look at.
 _N_QUOTED = 10
 # A longer text does not fit a table's cell.
@@ -230,11 +227,8 @@ def _evaluation(
 ) -> sections.Evaluation:
     by_metric = {name: _by_example(each, pairs.chat_numbers) for name, each in scores.items()}
     verdict, reason, comparisons = judge(by_metric, judging.margin, scales, len(set(pairs.chat_numbers)))
-    if verdict in PASSING and not pairs.is_unseen:
-        verdict, reason = "unclear", "The control was trained on these prompts. Give --eval-data that it never saw."
-    elif not pairs.is_unseen and _may_be_memory(comparisons):
-        verdict = "unclear"
-        reason += " But the control was trained on these prompts, which favours it. Give --eval-data that it never saw."
+    if not pairs.is_unseen:
+        verdict, reason = on_seen_prompts(verdict, reason, comparisons)
     by_key, by_label, confusions = explain(pairs.control, pairs.adapted, report)
     result: sections.Evaluation = {
         "verdict": verdict,
@@ -258,14 +252,6 @@ def _evaluation(
     }
     result["next_step"] = next_step(result, report)
     return result
-
-
-def _may_be_memory(comparisons: Sequence[sections.Comparison]) -> bool:
-    """Whether all that is worse is a score, by no more than a control gains from having trained on the references."""
-    worse = [each for each in comparisons if each["verdict"] == "worse"]
-    return bool(worse) and all(
-        each["metric"] not in CHECKS and each["adapted"] >= (1 - _REMEMBERED_SHARE) * each["control"] for each in worse
-    )
 
 
 def _by_example(scores: Sequence[Sequence[float | None]], chat_numbers: Sequence[int]) -> list[tuple[float, float]]:

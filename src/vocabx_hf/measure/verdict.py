@@ -30,6 +30,9 @@ _NOISE_IN_MARGINS = 2
 # These two are in percent of the references', and may move by this percentage of the control's. Greedy answers
 # lose some variety to any further training.
 _BANDS = {"length": 7, "variety": 30}
+# A control recalls references that the second stage never shows. After one epoch, a grader's control led by 5.5% of its
+# chrF on those, and by 1.4% on unseen prompts. More epochs would widen that.
+_REMEMBERED_SHARE = 0.1
 _Z = NormalDist().inv_cdf(1 - _TAIL)
 
 
@@ -66,6 +69,21 @@ def judge(
     ]
     deciding = _deciding(findings, checks, n_all)
     return deciding["verdict"], deciding["reason"], [finding.comparison for finding in findings]
+
+
+def on_seen_prompts(verdict: Verdict, reason: str, comparisons: Sequence[Comparison]) -> tuple[Verdict, str]:
+    """What is left of a verdict and its reason, if the control was trained on the prompts."""
+    advice = "Give --eval-data that it never saw."
+    if verdict in PASSING:
+        return "unclear", f"The control was trained on these prompts. {advice}"
+    if verdict == "worse" and all(_may_be_memory(each) for each in comparisons if each["verdict"] == "worse"):
+        return "unclear", f"{reason} But the control was trained on these prompts, which favours it. {advice}"
+    return verdict, reason
+
+
+def _may_be_memory(loss: Comparison) -> bool:
+    """Whether it is a score's, and no more than a control gains from having trained on the references."""
+    return loss["metric"] not in CHECKS and loss["adapted"] >= (1 - _REMEMBERED_SHARE) * loss["control"]
 
 
 def _deciding(findings: Sequence[_Finding], checks: set[str], n_all: int) -> Comparison:
