@@ -38,8 +38,9 @@ def check_output(args: Any, base: str) -> None:
 def check_same_vocabulary(config: Any, tokenizer: FastTokenizer) -> None:
     if swap_metadata(config).get("fingerprint") != manifest_of(tokenizer).get("fingerprint"):
         raise VocabXError(
-            "The model and the tokenizer have different vocabularies: one was adapted without the other. Load both "
-            "from the base, or both from one adapted folder. (The callback changes a script's tokenizer in place.)"
+            "The model and the tokenizer may have different vocabularies: vocabx has not written them together. Load "
+            "both from one folder, be it the base's, a control's or an adapted model's. (The callback changes a "
+            "script's tokenizer in place.)"
         )
 
 
