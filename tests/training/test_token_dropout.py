@@ -107,6 +107,19 @@ def test_the_text_stays_and_each_label_is_how_the_text_goes_on(style, seed, stri
     assert set(labels) <= set(new.labels)
 
 
+def test_the_first_macro_is_cut_after_each_of_its_characters():
+    tokenizer, pieces = adapted("qwen")
+    ids, labels = encoded(tokenizer, toys.tickets(1)[0])
+    start = answer_start(labels)
+    macro = tokenizer.decode(ids[start])
+    read = set()
+    for seed in range(2_000):
+        new = Resplitter(pieces).resplit(unchanged(ids, labels), start, False, random.Random(seed))
+        read |= {tokenizer.decode(new.ids[start : at + 1]) for at, source in enumerate(new.sources) if source == start}
+    assert len(macro) > 5
+    assert read == {macro[:n] for n in range(1, len(macro) + 1)}
+
+
 @given(seed=strategies.integers(0, 10_000))
 def test_no_way_out_of_a_loop_breaks_json(seed):
     rng, (tokenizer, pieces) = random.Random(seed), adapted("qwen")

@@ -20,6 +20,8 @@ CUT_EXAMPLES = 0.25
 CUT_FIRST_MACRO = 0.6
 # A grammar may cut any of the others.
 CUT_OTHER_MACROS = 0.1
+# Most prefills end after a word or a mark. This share may end after any character, as a text that is half typed does.
+_CUT_ANYWHERE = 0.5
 
 
 class Resplit(NamedTuple):
@@ -49,7 +51,8 @@ class Resplitter:
             macros = [at for at in range(start, len(ids)) if ids[at] in self._pieces.of_macros]
             for at in macros:
                 if rng.random() < (CUT_FIRST_MACRO if at == macros[0] else CUT_OTHER_MACROS):
-                    parts.append((at, at + 1, self._cut(ids[at], rng)))
+                    anywhere = at == macros[0] and rng.random() < _CUT_ANYWHERE
+                    parts.append((at, at + 1, self._cut(ids[at], anywhere, rng)))
         return self._joined(ids, labels, [(first, end, new) for first, end, new in parts if new])
 
     def last_answer_start(self, ids: Sequence[int], labels: Sequence[int], rng: random.Random) -> int:
@@ -61,10 +64,10 @@ class Resplitter:
         headers = [at + 1 for at in range(1, len(ids) - 3) if ids[at] in self._pieces.added]
         return max(headers, default=rng.randrange(len(ids)))
 
-    def _cut(self, macro: int, rng: random.Random) -> list[int] | None:
+    def _cut(self, macro: int, anywhere: bool, rng: random.Random) -> list[int] | None:
         """Its start in pieces, and the rest as the model would then write it."""
         text = self._pieces.bytes_of(macro)
-        end = rng.choice(prefill_ends(text))
+        end = rng.choice(_character_ends(text) if anywhere else prefill_ends(text))
         read = self._pieces.stripped(text[:end]) if rng.random() < 0.5 else self._pieces.own(text[:end])
         written = self._pieces.own(text[end:])
         return None if read is None or written is None else read + written
@@ -91,3 +94,8 @@ class Resplitter:
                 result.labels.append(label)
                 result.sources.append(first + number)
         return result
+
+
+def _character_ends(text: bytes) -> list[int]:
+    """In UTF-8, a byte of the form 10xxxxxx goes on with the character before it."""
+    return [at for at in range(1, len(text)) if text[at] >> 6 != 0b10] + [len(text)]
