@@ -22,10 +22,11 @@ from vocabx_hf.publish.verify import assert_valid
 from vocabx_hf.report import json_schema
 from vocabx_hf.tokenizer.loading import stored_report
 from vocabx_hf.tokenizer.manifest import manifest_of
+from vocabx_hf.training.token_dropout.batches import BatchResplitter
 
 DATA = Path(__file__).parent / "data"
-# Commits 0477ce6 and 58beda0, and a vocabulary that runtime="llama.cpp" made while that option did something.
-RELEASES = [DATA / "format_1", DATA / "release_0_2", DATA / "literals"]
+# Commits 0477ce6, 58beda0 and 974b9f5, and a vocabulary that runtime="llama.cpp" made while that option did something.
+RELEASES = [DATA / "format_1", DATA / "release_0_2", DATA / "release_0_3", DATA / "literals"]
 BASE = RELEASES[0] / "base"
 EXAMPLES = list(map(json.loads, (RELEASES[0] / "examples.jsonl").read_text().splitlines()))
 
@@ -85,7 +86,9 @@ def test_a_lora_checkpoint_merges_into_the_original_base(stored, vocabx, tmp_pat
 
 @pytest.mark.parametrize("options", [{"vocab_size": 512}, {"vocab_size": 768, "preset": "max"}], ids=["same", "other"])
 @for_each("checkpoint_full", "checkpoint_lora")
-def test_a_checkpoint_resumes_with_its_own_vocabulary_whatever_would_be_learnt(stored, options, tmp_path):
+def test_a_checkpoint_resumes_with_its_own_vocabulary_whatever_would_be_learnt(stored, options, tmp_path, monkeypatch):
+    # The stored losses are of batches as they were collated, since each release may draw other splits.
+    monkeypatch.setattr(BatchResplitter, "__call__", lambda self, batch, step: batch)
     shutil.copytree(stored, tmp_path / "checkpoint-2")
     lora = LoraConfig(r=2, target_modules=["q_proj"]) if "lora" in stored.name else None
     callback, args = VocabXCallback(**options), config(tmp_path, max_steps=4)
