@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 from benchmarks import models, splits, training
 from benchmarks.answering import answers_of
+from benchmarks.departures import departures
 from benchmarks.experiment import Job
 from benchmarks.measures import summarize
 from benchmarks.pairs import save_pairs
@@ -45,12 +46,20 @@ class Comparison:
         control_answers = self.answers(control, examples)
         adapted_answers = self.answers(adapted, examples)
         save_pairs(folders, self.name, examples, control_answers, adapted_answers)
-        return {
+        dtype = models.compute_dtype(self.run.model)
+        result = {
             "device": models.device(),
-            "dtype": models.compute_dtype(self.run.model),
+            "dtype": dtype,
             "control": _times(control) | self.summary(folders, examples, control_answers),
             "adapted": _times(adapted) | self.summary(folders, examples, adapted_answers),
         }
+        # A sample takes unlikely turns by design, and a longer control is not the model that wrote the own answers.
+        if not (self.temperature or self.control_epochs):
+            result["control"]["departures"] = 0
+            result["adapted"]["departures"] = departures(
+                control.folder, examples, control_answers, adapted_answers, dtype
+            )
+        return result
 
     def answers(self, trained, examples, prefills=None):
         dtype = models.compute_dtype(self.run.model)

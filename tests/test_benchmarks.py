@@ -15,6 +15,7 @@ from trl import SFTTrainer
 
 from benchmarks import measures, models, page, splits, tasks, training
 from benchmarks.__main__ import main
+from benchmarks.departures import MIN_GAP, departures, widest_gaps
 from benchmarks.experiment import BenchmarkError, Folders, Job
 from benchmarks.experiments import EXPERIMENTS, head, images, runtimes, speed
 from benchmarks.figures import Figures
@@ -146,6 +147,22 @@ def test_a_summary_counts_runaways_apart_from_lengths():
     assert summary["by_example"]["final number"] == "100 0 0 0"
     assert [summary[name] for name in ("repeats", "invented", "runaways", "tokens", "variety")] == [50, 25, 50, 3, 75]
     assert summary["length"] == len(toys.tokenizer().tokenize("The answer is 5.")) + 1
+
+
+def test_an_answer_departs_if_the_control_would_hardly_have_written_it(folders, tmp_path):
+    model = transformers.AutoModelForCausalLM.from_pretrained(models.MODELS["smollm2"].location)
+    model.get_decoder().norm.weight.data *= 1_000  # Now it is sure of every token.
+    model.save_pretrained(tmp_path)
+    tokenizer = models.base_tokenizer("smollm2", "replies")
+    tokenizer.save_pretrained(tmp_path)
+    examples = splits.training_examples(folders, "replies")[:2]
+    prompt = tokenizer.encode(models.prompt_text(tokenizer, examples[0]), add_special_tokens=False)
+    favourite = Answer(tokenizer.decode(model(torch.tensor([prompt])).logits[0, -1].argmax()), 1, False)
+    garbled = Answer("The bus leaves at 3 people.", 8, True)
+
+    gaps = widest_gaps(tmp_path, examples, [favourite, garbled], "float32")
+    assert gaps[0] == 0 and gaps[1] > MIN_GAP
+    assert departures(tmp_path, examples, [favourite, favourite], [favourite, garbled], "float32") == 50
 
 
 def test_a_call_is_right_only_under_the_name_that_the_definition_gives(folders):
@@ -303,6 +320,14 @@ def test_a_trial_converts_the_control_and_its_answers_can_be_read(harness, folde
     name = "smollm2-intents-1600x1-0.0003-lora-from_control-max_macros=1-max_steps=1-seed0-validation"
     assert f"| {name} | {N_TOY_TESTS} | exact match" in printed
     assert harness("pairs", "*from_control*", "-n", 3).count("  adapted: ") == 3
+
+
+def test_a_first_stage_can_be_converted_too(folders, tmp_path):
+    run, folders = replace(TOY_RUN, options={"own_answers": True}), replace(folders, models=tmp_path)
+    first_stage, _ = training.trained_pair(run, folders)
+    control, converted = training.trained_pair(replace(run, from_control=True), folders)
+    assert control == first_stage and control.folder.name.endswith("-control")
+    assert (converted.folder / "model.safetensors").exists()
 
 
 def test_options_are_python_values_or_text():

@@ -56,6 +56,7 @@ WRITING = {
     "Length": "length",
     "Variety": "variety",
     "Runaways": "runaways",
+    "Departures": "departures",
 }
 
 
