@@ -18,7 +18,7 @@ from vocabx_hf.registry import CONTROL, METHODS
 DEFAULT_VOCAB_SIZE = 65_536
 DEFAULT_MARGIN = 1.0
 PROTECTIONS = ("decision", "copy", "none")
-TRAINING_STEPS = ("embedding_rate", "token_dropout", "loops", "growth")
+TRAINING_STEPS = ("embedding_rate", "token_dropout", "loops", "backoff", "growth")
 """What the callback changes in training, each of which `disabled_steps` switches off."""
 # The options that still mean something when the vocabulary is given.
 _WITHOUT_LEARNING = ("vocabulary", "exclude", "seed", "own_answers", "response_marker", "disabled_steps")
@@ -81,8 +81,8 @@ class VocabXConfig:
         learn_prompts: Whether text that only prompts have, such as the system prompt, may become tokens.
         response_marker: What stands between a prompt and its answer in a `text` column, or "" if nothing does. By
             default it is found in the data.
-        disabled_steps: The changes to training to switch off: "embedding_rate", "token_dropout", "loops", or
-            "growth", which adds tokens to a model that is adapted already.
+        disabled_steps: The changes to training to switch off: "embedding_rate", "token_dropout", "loops", "backoff",
+            or "growth", which adds tokens to a model that is adapted already.
 
     >>> VocabXConfig(vocab_size=32_768, exclude=["Acme"]).exclude
     ('Acme',)

@@ -3,6 +3,7 @@
 import json
 import random
 import shutil
+from unittest import mock
 
 import pytest
 import torch
@@ -20,6 +21,7 @@ from vocabx_hf.publish.verify import assert_valid
 from vocabx_hf.tokenizer.loading import stored_report
 from vocabx_hf.tokenizer.manifest import is_adapted
 from vocabx_hf.training.stages import answerer, running
+from vocabx_hf.training.token_dropout.backoff import Backoff
 
 # People word each answer in several ways. Greedy decoding gives the commonest.
 WORDINGS = {
@@ -89,6 +91,17 @@ def test_the_trainer_is_left_with_its_own_settings_and_the_new_vocabulary(traine
     assert ROWS[0]["completion"][0]["content"] in tokenizer.decode(trainer.train_dataset[0]["input_ids"])
     assert trainer.evaluate()["eval_loss"] > 0
     assert not (folder.with_name("out-vocabx") / "unfinished").exists()
+
+
+@pytest.mark.parametrize(
+    ("options", "backs_off"), [({}, True), ({"disabled_steps": ["backoff"]}, False), ({"own_answers": False}, False)]
+)
+def test_macros_back_off_only_on_own_answers(options, backs_off, trained, tmp_path):
+    if "own_answers" not in options:  # A model that answers well enough.
+        options = {"teacher": trained[0].with_name("out-control"), **options}
+    with mock.patch.object(Backoff, "__call__", autospec=True, side_effect=Backoff.__call__) as backoff:
+        make(tmp_path / "out", ROWS[:60], options).train()
+    assert backoff.called == backs_off
 
 
 def test_the_first_stage_is_the_plain_fine_tune_bit_for_bit(tmp_path):

@@ -200,8 +200,9 @@ def _prepare(trainer: AnyTrainer, run: Run, checkpoint: Path | None) -> None:
     is_supervised = isinstance(trainer, trl.SFTTrainer) or upstream.stock_class(trainer) is Trainer
     if is_supervised and is_adapted(swap.tokenizer) and _can_resplit(swap.tokenizer):
         context = context_length(trainer.model)
+        fuses_prose = swap.report is not None and swap.report.options.get("own_answers") is True
         run.resplitter = BatchResplitter(
-            swap.tokenizer, trainer.args, context, swap.disabled_steps, trainer.data_collator
+            swap.tokenizer, trainer.args, context, swap.disabled_steps, trainer.data_collator, fuses_prose
         )
     run.embedding_lr.prepare(checkpoint)
     if checkpoint:  # Only now: the rates are measured on the first weights.

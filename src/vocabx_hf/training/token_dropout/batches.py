@@ -12,6 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from vocabx_hf.hints import FastTokenizer
 from vocabx_hf.tokenizer.pieces import Pieces
+from vocabx_hf.training.token_dropout.backoff import Backoff
 from vocabx_hf.training.token_dropout.loops import LOOPED_EXAMPLES, with_loop
 from vocabx_hf.training.token_dropout.sequences import Resplit, Resplitter
 
@@ -36,10 +37,12 @@ class BatchResplitter:
         context: int | None,
         disabled_steps: Collection[str] = (),
         collator: Any = None,
+        fuses_prose: bool = False,
     ) -> None:
-        """`context` is the most tokens that the model reads."""
+        """`context` is the most tokens that the model reads. With `fuses_prose`, many of the macros begin alike."""
         self._pieces, self._args, self._disabled = Pieces(tokenizer), args, disabled_steps
         self._resplitter = Resplitter(self._pieces)
+        self._backoff = Backoff(self._pieces) if fuses_prose and "backoff" not in disabled_steps else None
         self._pad_id = next(i for i in (tokenizer.pad_token_id, tokenizer.eos_token_id, 0) if i is not None)
         # Axolotl's arguments have the older name.
         self._max_length = (
@@ -98,6 +101,8 @@ class BatchResplitter:
         return LOOPED_EXAMPLES / _LOOPED_BATCHES if rng.random() < _LOOPED_BATCHES else 0
 
     def _varied(self, example: Resplit, strips: bool, looped: float, rng: random.Random) -> Resplit:
+        if self._backoff:
+            example = self._backoff(example, rng)
         start = self._resplitter.last_answer_start(example.ids, example.labels, rng)
         if "token_dropout" not in self._disabled:
             example = self._resplitter.resplit(example, start, strips, rng)

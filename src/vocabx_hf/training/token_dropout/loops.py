@@ -30,7 +30,7 @@ _MAX_GROWTH = 2
 _PIECES_A_LABEL = 3
 # Fewer repeated tokens may be meant, as in a name or a list of zeros.
 _MIN_LOOP_TOKENS = 8
-_SYNTAX = re.compile(rb'["{}\[\]<>]')
+SYNTAX = re.compile(rb'["{}\[\]<>]')
 # A third or more of a call's pieces hold such a mark, and about a tenth of those of a grade with its reasoning.
 _MIN_SYNTAX_SHARE = 0.2
 # So many pieces with no such mark are a sentence. A date or a name takes about ten.
@@ -105,13 +105,13 @@ class _Syntax:
         try:
             json.loads(text)
         except (ValueError, RecursionError):
-            return False, b"".join(_SYNTAX.findall(text))
+            return False, b"".join(SYNTAX.findall(text))
         return True, b""
 
 
 def _is_record(texts: list[bytes]) -> bool:
     """Whether an answer, given as its pieces, is keys and short values with no sentence among them."""
-    is_mark = [bool(_SYNTAX.search(text)) for text in texts]
+    is_mark = [bool(SYNTAX.search(text)) for text in texts]
     has_sentence = any(not marks and len(list(run)) >= _SENTENCE_PIECES for marks, run in groupby(is_mark))
     return sum(is_mark) >= _MIN_SYNTAX_SHARE * len(texts) and not has_sentence
 

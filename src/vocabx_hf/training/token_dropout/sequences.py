@@ -37,7 +37,7 @@ class Resplitter:
 
     def resplit(self, example: Resplit, start: int, strips: bool, rng: random.Random) -> Resplit:
         """The last answer is from `start`. With `strips`, all before is read as by a runtime without the macros."""
-        ids, labels, _ = example
+        ids = example.ids
         parts: list[tuple[int, int, list[int] | None]] = []
         if strips:
             whole_words = rng.random() < 0.5  # Runtimes differ in this.
@@ -53,7 +53,7 @@ class Resplitter:
                 if rng.random() < (CUT_FIRST_MACRO if at == macros[0] else CUT_OTHER_MACROS):
                     anywhere = at == macros[0] and rng.random() < _CUT_ANYWHERE
                     parts.append((at, at + 1, self._cut(ids[at], anywhere, rng)))
-        return self._joined(ids, labels, [(first, end, new) for first, end, new in parts if new])
+        return self._joined(example, [(first, end, new) for first, end, new in parts if new])
 
     def last_answer_start(self, ids: Sequence[int], labels: Sequence[int], rng: random.Random) -> int:
         """Where the prompts are in the loss too, the last special token before the end stands in for it."""
@@ -72,13 +72,14 @@ class Resplitter:
         written = self._pieces.own(text[end:])
         return None if read is None or written is None else read + written
 
-    def _joined(self, ids: Sequence[int], labels: Sequence[int], parts: list[tuple[int, int, list[int]]]) -> Resplit:
+    def _joined(self, example: Resplit, parts: list[tuple[int, int, list[int]]]) -> Resplit:
         """`parts` gives, in order, the new ids for the old ones from `first` to `end`."""
+        ids, labels, sources = example
         result, done = Resplit([], [], []), 0
         for first, end, new in [*parts, (len(ids), len(ids), [])]:
             result.ids.extend(ids[done:first])
             result.labels.extend(labels[done:first])
-            result.sources.extend(range(done, first))
+            result.sources.extend(sources[done:first])
             done = end
 
             old_texts = [self._pieces.bytes_of(i) for i in ids[first:end]]
@@ -92,7 +93,7 @@ class Resplitter:
                     label = rest[0] if rest else i
                 result.ids.append(i)
                 result.labels.append(label)
-                result.sources.append(first + number)
+                result.sources.append(sources[first + number])
         return result
 
 
