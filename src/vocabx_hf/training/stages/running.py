@@ -48,7 +48,7 @@ from vocabx_hf.training.swap import Swap, announce, swap_in_trainer
 # The second stage starts from weights that are right already. The new embeddings have a rate of their own.
 SECOND_STAGE_RATE = 1 / 3
 # It takes one epoch, or on little data this many steps, which the new embeddings need. It never outlasts the first.
-_MIN_STEPS = 250
+_MIN_STEPS = 300
 # These cost the verdict a small part of what the own answers cost.
 _MAX_JUDGED = 1_000
 # Without evaluation data, this many training examples at most are kept out of the second stage, to look for damage.

@@ -36,7 +36,7 @@ _MAX_RETRIES = 8
 _LEAST_GAIN = 0.1
 # A token that saves this share of an average answer, over all the examples, is worth learning. Short answers have few
 # places to go wrong: tokens that cost a grader's comments two points of chrF cost one-line replies none.
-_SHARE_OF_AN_ANSWER = 0.3
+_SHARE_OF_AN_ANSWER = 0.4
 # What pruning may lose by default: this share of the generated text's cost, or this share of what is saved there.
 _MAX_LOSS = 0.001
 _MAX_LOSS_OF_SAVING = 0.2
