@@ -1,6 +1,7 @@
 """Qwen's models that read images. Their positions come from the image's grid, and their processor holds ids."""
 
 import json
+import random
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from trainers import config, sft
 from transformers import AutoConfig, AutoModelForImageTextToText, ProcessorMixin, set_seed
 
 from vocabx_hf import VocabXCallback
+from vocabx_hf.measure.generation import generate, generate_from_inputs, left_padded
 from vocabx_hf.publish.verify import assert_valid
 
 TOKENS = {"image": "image_pad", "video": "video_pad", "vision_start": "vision_start", "vision_end": "vision_end"}
@@ -91,3 +93,17 @@ def test_the_new_rows_train_at_their_own_rate_and_the_export_sees_the_image(mode
     assert not getattr(saved.config.text_config, "mtp_num_hidden_layers", 0)
     inputs = [processor(text=f"{IMAGE}Which?", images=[image(i)], return_tensors="pt") for i in (0, 3)]
     assert not torch.allclose(*(saved(**each).logits[0, -1] for each in inputs), atol=1e-4)
+
+
+@pytest.mark.parametrize("n_shared", [0, 20])
+def test_prompts_without_images_are_answered_in_a_batch_whose_rows_change(n_shared):
+    pytest.importorskip("transformers", minversion="5.2")
+    rng, model = random.Random(0), make_model("qwen3_vl", make_processor())
+    for weights in model.parameters():
+        torch.nn.init.normal_(weights, std=0.5)
+    prefix, stops = rng.choices(range(1400), k=n_shared), list(range(0, 1500, 9))
+    prompts = [prefix + rng.choices(range(1400), k=rng.randint(1, 4)) for _ in range(24)]
+    model.model.rope_deltas = torch.tensor([[-3]])  # As an answer about an image leaves it.
+    answers = generate(model, prompts, stops, 20)
+    assert answers == generate_from_inputs(model, left_padded(prompts, 0), stops, 20)
+    assert len(set(map(len, answers))) > 2

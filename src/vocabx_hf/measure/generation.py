@@ -32,6 +32,8 @@ _BATCH_ROWS = 128
 _BATCH_TOKENS = 1 << 16
 # Dropping rows copies the cache, so it waits until this share have finished.
 _FINISHED_SHARE = 0.25
+# A shorter start in common saves less than the extra step costs.
+_MIN_PREFIX = 8
 # The logits of this many positions are held in float32 at once.
 _SCORED_AT_ONCE = 512
 # Plain text is scored in windows of this length.
@@ -142,7 +144,8 @@ def generate(
     """Each prompt's answer, up to and with the token that stopped it. Finished rows are dropped as it goes."""
     written: list[list[int]] = [[] for _ in prompts]
     live = list(range(len(prompts)))
-    inputs = left_padded(prompts, stops[0])
+    inputs: dict[str, Any] = left_padded(prompts, stops[0])
+    inputs |= _prefix_cache(model, inputs, len(commonprefix(prompts)), stops)
     pause = StoppingCriteriaList([_Pause(stops)])
     while live:
         width = inputs["input_ids"].shape[1]
@@ -156,8 +159,24 @@ def generate(
         advance(len(live) - len(going))
         live = [live[row] for row in going]
         mask = torch.nn.functional.pad(inputs["attention_mask"], (0, ids.shape[1] - width), value=1)
-        inputs = {"input_ids": ids[going], "attention_mask": mask[going], **_cache_of(output, going)}
+        inputs = {"input_ids": ids[going], "attention_mask": mask[going], **_cache_of(model, output, going)}
     return written
+
+
+def _prefix_cache(model: Model, inputs: Mapping[str, torch.Tensor], n_shared: int, stops: list[int]) -> dict[str, Any]:
+    """The cache of the first columns, if the prompts start with `n_shared` tokens in common, as a system prompt's.
+
+    In those columns the rows differ only by their padding, so one row with each amount of it is read.
+    """
+    lengths = inputs["attention_mask"].sum(dim=1).tolist()
+    width = min(n_shared, max(lengths) - 1)  # Generation must have a token left to read.
+    row_of_length = {length: row for row, length in enumerate(lengths)}
+    has_empty_row = max(lengths) - min(lengths) >= width  # Not every kernel takes a row that is all padding.
+    if width < _MIN_PREFIX or has_empty_row or len(row_of_length) == len(lengths):
+        return {}
+    distinct = {name: tensor[list(row_of_length.values()), :width] for name, tensor in inputs.items()}
+    places = {length: place for place, length in enumerate(row_of_length)}
+    return _cache_of(model, _generate(model, distinct, stops, 1), [places[length] for length in lengths])
 
 
 class _Pause(StoppingCriteria):
@@ -171,14 +190,22 @@ class _Pause(StoppingCriteria):
         return (finished.float().mean() >= _FINISHED_SHARE).expand(len(input_ids))
 
 
-def _cache_of(output: Any, rows: list[int]) -> dict[str, Any]:
+def _cache_of(model: Model, output: Any, rows: list[int]) -> dict[str, Any]:
     """Nothing for any but a plain cache of keys and values. The rows are then read again."""
     # Its name differs between releases.
     for name, cache in output.items():
         if rows and type(cache) is DynamicCache and all(type(layer) is DynamicLayer for layer in cache.layers):
             cache.batch_select_indices(torch.tensor(rows))
+            _select_rope_deltas(model, rows)
             return {name: cache}
     return {}
+
+
+def _select_rope_deltas(model: Model, rows: list[int]) -> None:
+    """Qwen's models that read images keep an offset for each row's positions in the model, and not in the cache."""
+    for module in model.modules():
+        if (deltas := vars(module).get("rope_deltas")) is not None:
+            module.rope_deltas = deltas[rows]
 
 
 def _up_to_stop(ids: list[int], stops: list[int]) -> list[int]:
