@@ -74,7 +74,7 @@ class Figures:
         if ratio is None:
             return NOT_MEASURED
         was_resumed = any(summary.get("was_resumed") for summary in self._controls + self._adapted)
-        return f"{ratio:.1f}×" + (", resumed" if was_resumed else "")
+        return f"{ratio:.2f}×" + (", resumed" if was_resumed else "")
 
 
 SCORE_HEADER = ["Tests", "Score", "Difference, 95% interval"]
