@@ -28,6 +28,8 @@ _ENOUGH_EXAMPLES = 10
 # A model's own answers are more alike than people's, and fuse further. The most that was measured is this share of the
 # tokens that people's prose leaves.
 _MOST_FUSED_IN_TRAINING = 0.75
+# A model that gets most answers wrong leaves few to learn from. On word problems it kept five sixths of the saving.
+_LEAST_KEPT_IN_TRAINING = 0.75
 _MORE_EXAMPLES = "add examples, since a phrase becomes a token once {least} of them have it"
 _STEPS = {
     "prose": _MORE_EXAMPLES,
@@ -100,10 +102,11 @@ def advise(report: Report, min_examples: int) -> sections.Route | None:
     use = "Use the callback, or `vocabx adapt`." if is_worthwhile else "That is too little to pay for a new vocabulary."
     parts = ", ".join(f"{share:.0%} {part}" for part, share in remaining.items() if share >= 0.005)
     lines = [f"The answers take {max(saved, 0):.0%} fewer tokens. {use}", f"The tokens that are left are {parts}."]
-    most = saved
+    least = most = saved
     if remaining.get("prose", 0) >= _WORTHWHILE and report.options.get("own_answers") is not False:
+        least = max(saved, 0) * _LEAST_KEPT_IN_TRAINING
         most += (1 - saved) * remaining["prose"] * _MOST_FUSED_IN_TRAINING
-        lines[0] += f" Trained on its own wording, a model may save more: an estimated {saved:.0%} to {most:.0%}."
+        lines[0] += f" Trained on its own wording, a model would save an estimated {least:.0%} to {most:.0%}."
 
     steps = [step for part in remaining if (step := _STEPS.get(part)) and remaining[part] >= _WORTHWHILE]
     if report.data["learnt_from"] < _ENOUGH_EXAMPLES * min_examples and not is_all_labels(remaining):
@@ -123,5 +126,5 @@ def advise(report: Report, min_examples: int) -> sections.Route | None:
         "data": report.tokens["data"],
         "name": "callback" if is_worthwhile else "neither",
         "advice": "\n".join(lines),
-        "trained_saving": [round(saved, 3), round(most, 3)],
+        "trained_saving": [round(least, 3), round(most, 3)],
     }
