@@ -283,3 +283,17 @@ def test_reading_a_shared_prefix_once_changes_no_answer(own_lengths, changes):
     assert generate(model, prompts, stops, 20) == expected
     assert shapes[0][0] == len(own_lengths)
     assert changes or shapes[1] == (24, max(*own_lengths, 1))
+
+
+@pytest.mark.parametrize(
+    ("autocast", "expected"),
+    [(None, torch.float32), (torch.bfloat16, torch.bfloat16), (torch.float16, torch.float32)],
+)
+def test_a_float32_model_answers_with_bfloat16_activations_only_under_that_autocast(autocast, expected):
+    model, dtypes = toys.model(toys.tokenizer()), []
+    model.model.norm.register_forward_pre_hook(lambda _, given: dtypes.append(given[0].dtype))
+    with torch.autocast("cpu", autocast, enabled=bool(autocast)):
+        generate(model, [[600, 601], [602]], [0], 3)
+        assert set(dtypes) == {expected}
+        model(torch.tensor([[600]]))
+    assert dtypes[-1] == torch.float32

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from os.path import commonprefix
@@ -229,7 +230,7 @@ def generate_from_inputs(
 
 @torch.no_grad()
 def _generate(model: Model, inputs: Mapping[str, Any], stops: list[int], limit: int, **settings: Any) -> Any:
-    with attention_for_any_shape():
+    with attention_for_any_shape(), _half_precision_cache(model):
         return model.eval().generate(
             **on_device(inputs, model),
             max_new_tokens=limit,
@@ -240,6 +241,17 @@ def _generate(model: Model, inputs: Mapping[str, Any], stops: list[int], limit: 
             return_dict_in_generate=True,
             **{"do_sample": False, **settings},
         )
+
+
+def _half_precision_cache(model: Model) -> AbstractContextManager[Any]:
+    """Under autocast, float32 embeddings keep the activations and the cache in float32, and each step casts the cache.
+
+    With the embeddings in bfloat16, all of those are as a server has them. In float16 they could overflow.
+    """
+    device = model.device.type
+    if not (torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) == torch.bfloat16):
+        return nullcontext()
+    return model.get_input_embeddings().register_forward_hook(lambda _, __, embedded: embedded.bfloat16())
 
 
 @torch.no_grad()
