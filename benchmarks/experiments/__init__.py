@@ -4,10 +4,7 @@ from importlib import import_module
 
 NAMES = (
     "accuracy",
-    "sampling",
-    "longer_control",
-    "one_stage",
-    "renamed_argument",
+    "conditions",
     "system_prompt",
     "retraining",
     "ablations",

@@ -104,6 +104,14 @@ def test_macros_back_off_only_on_own_answers(options, backs_off, trained, tmp_pa
     assert backoff.called == backs_off
 
 
+def test_the_macros_of_a_prebuilt_vocabulary_back_off_on_own_answers_too(trained, vocabx, tmp_path):
+    control, data = trained[0].with_name("out-control"), toys.write_examples(tmp_path / "data.jsonl", ROWS)
+    assert vocabx("build", "--model", control, "--data", data, "-o", tmp_path / "built")[0] == 0
+    with mock.patch.object(Backoff, "__call__", autospec=True, side_effect=Backoff.__call__) as backoff:
+        make(tmp_path / "out", ROWS[:60], {"teacher": control, "vocabulary": tmp_path / "built"}).train()
+    assert backoff.called
+
+
 def test_the_first_stage_is_the_plain_fine_tune_bit_for_bit(tmp_path):
     make(tmp_path / "out").train()
     tokenizer = toys.tokenizer()

@@ -152,4 +152,6 @@ def _prebuilt(model: BaseModel, folder: Any, config: VocabXConfig) -> Vocabulary
             f"The vocabulary in {folder} was built for another chat template, so its tokens may cross from a prompt "
             "into its answer. Use the same template for both, or build it again."
         )
+    if config.own_answers is True:  # Training reads this, whatever the vocabulary was built for.
+        vocabulary.report.options["own_answers"] = True
     return vocabulary
