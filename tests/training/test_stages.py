@@ -216,6 +216,30 @@ def test_where_nothing_can_be_generated_less_is_fused_and_that_is_said(cause, tm
     assert_valid(tmp_path / "out")
 
 
+@pytest.mark.parametrize("cause", ["asked for", "a stream", "its own optimizer", "a swap alone"])
+def test_one_stage_on_prose_takes_only_a_vocabulary_that_was_built_for_it(cause, vocabx, base_folder, tmp_path):
+    inputs = ("--model", base_folder, "--data", toys.write_examples(tmp_path / "data.jsonl", ROWS[:60]))
+
+    def train(name, *flags):
+        built, out = tmp_path / name, tmp_path / f"{name}-out"
+        assert vocabx("build", *inputs, "-o", built, *flags)[0] == 0
+        if cause == "a swap alone":
+            code, _, errors = vocabx("adapt", *inputs, "-o", out, "--vocabulary", built, "--epochs", 0)
+            if code:
+                raise VocabXError(" ".join(errors.split()))
+            return out
+        rows = Dataset.from_list(ROWS[:60]).to_iterable_dataset() if cause == "a stream" else ROWS[:60]
+        trainer = make(out, rows, {"vocabulary": built, "own_answers": False if cause == "asked for" else "auto"})
+        if cause == "its own optimizer":
+            trainer.create_optimizer()
+        trainer.train()
+        return out
+
+    with pytest.raises(VocabXError, match="Build it again with --own-answers false"):
+        train("two")
+    assert is_adapted(AutoTokenizer.from_pretrained(train("one", "--own-answers", "false")))
+
+
 def test_a_checkpoint_of_a_run_in_one_stage_resumes_in_one(tmp_path):
     settings = {"save_strategy": "steps", "save_steps": 2}
     make(tmp_path / "out", ROWS[:60], {"own_answers": False}, settings).train()

@@ -92,7 +92,7 @@ def adapt(
         plan = _plan(request, examples, validation or (), prompts, output, judging, max_length) if epochs else None
         if control and not plan:  # A first stage finds a place of its own.
             check_writable(control_folder(output), overwrite)
-        config = request.config.for_a_control() if plan else for_given_answers(request.config)
+        config = request.config.for_a_control() if plan else for_given_answers(request.config, examples, request.base)
         learn = partial(request.learn, examples, validation)
 
         settings = identity_of(request.model), request.config, request.chat_template, recipe, load_in_4bit, examples

@@ -284,7 +284,7 @@ def _swap(
     base = _base_model(inputs, tokenizer, request)
     learn = partial(_learn, inputs, base, settings.example, sorted({marker.text for marker in markers}))
     plan = _plan(inputs, settings, base, learn, sample)
-    config = settings.config.for_a_control() if plan else for_given_answers(settings.config)
+    config = settings.config.for_a_control() if plan else for_given_answers(settings.config, sample, base)
     new = run_on_main(lambda: learn(config, training_examples(inputs), evaluation_examples(inputs)))
 
     embeddings = [matrix.data.cpu() for matrix in embedding_parameters(model)]

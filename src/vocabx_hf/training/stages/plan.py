@@ -21,6 +21,7 @@ from vocabx_hf.protection.answer_formats import AnswerScanner
 from vocabx_hf.protection.free_text import prose_spans
 from vocabx_hf.protection.keys import Protections, find_protections
 from vocabx_hf.registry import CONTROL
+from vocabx_hf.tokenizer.loading import stored_report
 from vocabx_hf.tokenizer.vocabulary import Vocabulary
 from vocabx_hf.training.processes import say
 from vocabx_hf.vocabulary.learner import BaseModel
@@ -92,8 +93,17 @@ def explain_one_stage(obstacle: str, is_asked_for: bool) -> None:
     say(f"the model cannot train on its own answers, since {obstacle}. So less of the prose is fused.")
 
 
-def for_given_answers(config: VocabXConfig) -> VocabXConfig:
-    """The options for a vocabulary that will train on people's wording."""
+def for_given_answers(config: VocabXConfig, examples: Sequence[Example], base: BaseModel) -> VocabXConfig:
+    """The options for a vocabulary that will train on people's wording. One that is built already must suit that."""
+    report = config.vocabulary and stored_report(os.fspath(config.vocabulary))
+    if report and report.options.get("own_answers"):
+        sample = with_roles(examples[:N_SAMPLED], Renderer(base.tokenizer), config.response_marker)
+        answered = [example for example in sample if not isinstance(example, PlainText)]
+        if _prose_share(answered, base) >= _MIN_PROSE_SHARE:
+            raise VocabXError(
+                f"The vocabulary in {config.vocabulary} was built for two stages, and this run takes one. On your "
+                "answers' prose, the model would learn to repeat itself. Build it again with --own-answers false."
+            )
     return config if config.method == CONTROL else replace(config, own_answers=False)
 
 

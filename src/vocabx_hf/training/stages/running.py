@@ -136,7 +136,8 @@ class Stages:
     def _train_on_given_answers(self, fit: Fit, checkpoint: Path | None) -> TrainOutput:
         if self._examples is None:
             plan = self._plan
-            self._swap_in(for_given_answers(plan.config), plan.examples, plan.evaluation or None, checkpoint)
+            config = for_given_answers(plan.config, plan.examples, plan.base)
+            self._swap_in(config, plan.examples, plan.evaluation or None, checkpoint)
             self._tokenize_given_data()
         if self._swap.before:
             return fit(checkpoint)
