@@ -289,10 +289,17 @@ def test_examples_that_the_script_took_out_later_are_not_trained_on(tmp_path):
         trainer.train()
 
 
-@pytest.mark.parametrize("changes", [{}, {"model_type": "mistral", "sliding_window": 4}], ids=["plain", "sliding"])
-def test_dropping_finished_rows_changes_no_answer(changes):
+CACHES = {
+    "plain": {},
+    "sliding": {"model_type": "mistral", "sliding_window": 4},
+    "hybrid": {"model_type": "lfm2", "num_hidden_layers": 2, "layer_types": ["conv", "full_attention"]},
+}
+
+
+@pytest.mark.parametrize("cache", CACHES)
+def test_dropping_finished_rows_changes_no_answer(cache):
     rng, tokenizer = random.Random(0), toys.tokenizer()
-    model, stops = toys.model(tokenizer, initializer_range=0.5, **changes), list(range(0, 1500, 9))
+    model, stops = toys.model(tokenizer, initializer_range=0.5, **CACHES[cache]), list(range(0, 1500, 9))
     prompts = [rng.choices(range(1500), k=rng.randint(1, 9)) for _ in range(24)]
     expected, n_rows = generate_from_inputs(model, left_padded(prompts, 0), stops, 20), []
     model.get_input_embeddings().register_forward_pre_hook(lambda _, given: n_rows.append(given[0].shape))
@@ -300,21 +307,21 @@ def test_dropping_finished_rows_changes_no_answer(changes):
     assert generate(model, prompts, stops, 20, n_finished.append) == expected
     assert sum(n_finished) == len(prompts) > max(n_finished)  # Progress shows before the batch ends.
     assert n_rows[0][0] == 24 > 3 * n_rows[-1][0]
-    assert changes or all(width == 1 for _, width in n_rows[1:])
+    assert cache == "hybrid" or all(width == 1 for _, width in n_rows[1:])
 
 
-@pytest.mark.parametrize("changes", [{}, {"model_type": "mistral", "sliding_window": 4}], ids=["plain", "sliding"])
+@pytest.mark.parametrize("cache", CACHES)
 @pytest.mark.parametrize("own_lengths", [(0,), (0, 1, 3), (2, 21)], ids=["equal", "alike", "far apart"])
-def test_reading_a_shared_prefix_once_changes_no_answer(own_lengths, changes):
+def test_reading_a_shared_prefix_once_changes_no_answer(own_lengths, cache):
     rng, tokenizer = random.Random(0), toys.tokenizer()
-    model, stops = toys.model(tokenizer, initializer_range=0.5, **changes), list(range(0, 1500, 9))
+    model, stops = toys.model(tokenizer, initializer_range=0.5, **CACHES[cache]), list(range(0, 1500, 9))
     prefix = rng.choices(range(1500), k=20)
     prompts = [prefix + rng.choices(range(1500), k=rng.choice(own_lengths)) for _ in range(24)]
     expected, shapes = generate_from_inputs(model, left_padded(prompts, 0), stops, 20), []
     model.get_input_embeddings().register_forward_pre_hook(lambda _, given: shapes.append(given[0].shape))
     assert generate(model, prompts, stops, 20) == expected
     assert shapes[0][0] == len(own_lengths)
-    assert changes or shapes[1] == (24, max(*own_lengths, 1))
+    assert cache == "hybrid" or shapes[1] == (24, max(*own_lengths, 1))
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 from transformers import DynamicCache, StoppingCriteria, StoppingCriteriaList
-from transformers.cache_utils import DynamicLayer
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from vocabx_hf.corpus.examples import Example
 from vocabx_hf.corpus.examples.images import LazyImage, encode_with_images
@@ -41,6 +41,8 @@ _SCORED_AT_ONCE = 512
 _WINDOW_CHARACTERS = 4_000
 # The model's own distribution, whatever its folder asks for.
 _SAMPLING: dict[str, Any] = {"do_sample": True, "temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": None}
+# These layers of a cache hold nothing for a row but its keys and values. A subclass may hold more.
+_KEY_VALUE_LAYERS = {DynamicLayer, DynamicSlidingWindowLayer}
 
 
 @dataclass(frozen=True)
@@ -195,7 +197,7 @@ def _cache_of(model: Model, output: Any, rows: list[int]) -> dict[str, Any]:
     """Nothing for any but a plain cache of keys and values. The rows are then read again."""
     # Its name differs between releases.
     for name, cache in output.items():
-        if rows and type(cache) is DynamicCache and all(type(layer) is DynamicLayer for layer in cache.layers):
+        if rows and type(cache) is DynamicCache and _KEY_VALUE_LAYERS.issuperset(map(type, cache.layers)):
             cache.batch_select_indices(torch.tensor(rows))
             _select_rope_deltas(model, rows)
             return {name: cache}
