@@ -324,6 +324,16 @@ def test_reading_a_shared_prefix_once_changes_no_answer(own_lengths, cache):
     assert cache == "hybrid" or shapes[1] == (24, max(*own_lengths, 1))
 
 
+def test_a_frozen_head_is_not_repeated_for_each_row():
+    model = toys.model(toys.tokenizer()).requires_grad_(False)
+    n_tokens, width = model.lm_head.weight.shape
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True) as profile:
+        generate(model, [[600, 601], [602, 603], [604]], [0], 2)
+    shapes = [shape for event in profile.events() for shape in event.input_shapes]
+    assert [width, n_tokens] in shapes
+    assert [3, width, n_tokens] not in shapes
+
+
 @pytest.mark.parametrize(
     ("autocast", "expected"),
     [(None, torch.float32), (torch.bfloat16, torch.bfloat16), (torch.float16, torch.float32)],

@@ -22,7 +22,7 @@ from vocabx_hf.errors import VocabXError
 from vocabx_hf.hints import FastTokenizer, Model, Processor
 from vocabx_hf.measure.scoring import Answer
 from vocabx_hf.model.hardware import attention_for_any_shape, backing_off
-from vocabx_hf.model.head import on_device
+from vocabx_hf.model.head import contiguous_head_input, on_device
 from vocabx_hf.model.remap import context_length
 from vocabx_hf.progress import counter, track
 from vocabx_hf.tokenizer.loading import tokenizer_of
@@ -232,7 +232,7 @@ def generate_from_inputs(
 
 @torch.no_grad()
 def _generate(model: Model, inputs: Mapping[str, Any], stops: list[int], limit: int, **settings: Any) -> Any:
-    with attention_for_any_shape(), _half_precision_cache(model):
+    with attention_for_any_shape(), _half_precision_cache(model), contiguous_head_input(model):
         return model.eval().generate(
             **on_device(inputs, model),
             max_new_tokens=limit,

@@ -29,6 +29,17 @@ def head_only_at(model: Model, wanted: torch.Tensor) -> Iterator[None]:
 
 
 @contextmanager
+def contiguous_head_input(model: Model) -> Iterator[None]:
+    """Generation gives the head a slice. If the head is frozen, as under LoRA, torch then repeats it for each row.
+
+    On a CPU that is a copy: 26 GB for 128 rows of a 1.7B model.
+    """
+    head = unwrapped(model).get_output_embeddings()
+    with head.register_forward_pre_hook(lambda _, given: (given[0].contiguous(),)):
+        yield
+
+
+@contextmanager
 def evaluating(model: Model) -> Iterator[None]:
     was_training = model.training
     try:
