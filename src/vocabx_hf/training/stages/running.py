@@ -47,8 +47,11 @@ from vocabx_hf.training.swap import Swap, announce, swap_in_trainer
 
 # The second stage starts from weights that are right already. The new embeddings have a rate of their own.
 SECOND_STAGE_RATE = 1 / 3
-# It takes one epoch, or on little data this many steps, which the new embeddings need. It never outlasts the first.
+# It takes one epoch, or on little data this many steps, which the new embeddings need.
+# After 100, twice as many of a grader's answers departed from its control's.
 _MIN_STEPS = 300
+# It is at most this many times the first stage, so that a trial of a few steps stays short.
+_MAX_STEPS_RATIO = 3
 # These cost the verdict a small part of what the own answers cost.
 _MAX_JUDGED = 1_000
 # Without evaluation data, this many training examples at most are kept out of the second stage, to look for damage.
@@ -274,8 +277,9 @@ class Stages:
         """The script's callbacks, its evaluation and `trainer.state` belong to the first stage."""
         trainer, args = self._trainer, self._trainer.args
         step_size = args.train_batch_size * args.gradient_accumulation_steps * args.world_size
-        n_steps = min(max(math.ceil(len(trainer.train_dataset) / step_size), _MIN_STEPS), max(n_first_steps, 1))
-        warmup = args.warmup_steps if args.warmup_steps < 1 else args.warmup_steps * n_steps // max(n_first_steps, 1)
+        n_first_steps = max(n_first_steps, 1)
+        n_steps = second_stage_steps(n_first_steps, math.ceil(len(trainer.train_dataset) / step_size))
+        warmup = args.warmup_steps if args.warmup_steps < 1 else args.warmup_steps * n_steps // n_first_steps
         settings = {
             "output_dir": str(self._first.folder),
             "learning_rate": args.learning_rate * SECOND_STAGE_RATE,
@@ -292,6 +296,16 @@ class Stages:
         _release_training_state(trainer)
         with _changed(args, **settings), _changed(handler, callbacks=callbacks), _changed(trainer, state=trainer.state):
             yield
+
+
+def second_stage_steps(n_first_steps: int, n_epoch_steps: int) -> int:
+    """Only the new embeddings' need makes the second stage longer than the first.
+
+    >>> [second_stage_steps(*steps) for steps in [(10, 60), (100, 60), (300, 200), (1500, 800), (500, 9000)]]
+    [30, 300, 300, 800, 500]
+    """
+    n_needed = min(_MIN_STEPS, _MAX_STEPS_RATIO * n_first_steps)
+    return max(min(n_epoch_steps, n_first_steps), n_needed)
 
 
 def _is_needed(callback: Any) -> bool:
