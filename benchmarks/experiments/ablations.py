@@ -39,8 +39,7 @@ def measure(run, folders):
         answers = scoring.answers(training.trained(variant, folders), examples)
         return scoring.summary(folders, examples, answers)
 
-    adapted = summary(run)
-    return {"control": summary(replace(run, options={})), "adapted": adapted}
+    return {"control": summary(replace(run, options={})), "adapted": summary(run)}
 
 
 def _change(run):
@@ -55,9 +54,8 @@ def ablations_table(results):
     for run in ROWS:
         if found := stored(results, [run.name]):
             figures = Figures(found)
-            table.add(
-                found, _change(run), run.title, *figures.score_cells(), *map(figures.pair_cell, MEASURES.values())
-            )
+            cells = [*figures.score_cells(), *map(figures.pair_cell, MEASURES.values())]
+            table.add(found, _change(run), run.title, *cells)
     return table
 
 

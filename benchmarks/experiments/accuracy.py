@@ -28,8 +28,8 @@ class Row(NamedTuple):
         runs = [replace(self.run, seed=seed) for seed in range(self.n_seeds)]
         return [Comparison(run, n_tests=self.n_tests, **settings) for run in runs]
 
-    def results(self, results, **settings):
-        return stored(results, [comparison.name for comparison in self.comparisons(**settings)])
+    def results(self, results):
+        return stored(results, [comparison.name for comparison in self.comparisons()])
 
     def title(self, found):
         return self.run.title + (f", {len(found)} seeds" if len(found) > 1 else "")

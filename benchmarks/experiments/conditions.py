@@ -10,10 +10,10 @@ from benchmarks.figures import SCORE_HEADER, Figures
 from benchmarks.limits import check_limits, limits_cell
 from benchmarks.tables import NOT_MEASURED, Table, stored
 
-MEASURES = {"chrF": "chrF", "Repeats": "repeats", "Length": "length", "Variety": "variety"}
 # Samples of a model that was trained on greedy answers are less varied. That is shown, and has no limit.
 OF_SAMPLES = ("repeats", "length")
 OF_GREEDY_ANSWERS = ("repeats", "invented", "length", "variety", "runaways")
+MEASURES = {"chrF": "chrF"} | {measure.title(): measure for measure in OF_GREEDY_ANSWERS}
 
 
 class Condition(NamedTuple):
@@ -27,7 +27,7 @@ class Condition(NamedTuple):
 CONDITIONS = [
     # A usual setting for chat, and the model's own distribution.
     *(Condition("Temperature 0.7", row.comparisons(temperature=0.7), OF_SAMPLES) for row in MAIN_ROWS),
-    *(Condition("Temperature 1", row.comparisons(temperature=1), None) for row in MAIN_ROWS),
+    *(Condition("Temperature 1", row.comparisons(temperature=1), OF_SAMPLES) for row in MAIN_ROWS),
     # One epoch for each of the two stages.
     *(Condition("A control of two epochs", row.comparisons(control_epochs=2), None) for row in MAIN_ROWS),
     *(
