@@ -44,6 +44,17 @@ def test_a_verdict_is_one_token_whatever_stands_beside_it(name):
         assert all(any(piece in holding for piece in split_text(new, write(label, rng))) for _ in range(9))
 
 
+@pytest.mark.parametrize(("disabled", "n_found"), [([], 2), (["choices"], 1)])
+def test_without_the_search_only_a_key_of_a_known_format_is_a_decision(disabled, n_found):
+    rng = random.Random(0)
+    verdicts, sizes = ["Approved", "Declined"], ["small", "large"]
+    answers = [
+        f"{rng.choice(verdicts)}. The {words(rng)} was read. <size>{rng.choice(sizes)}</size>" for _ in range(400)
+    ]
+    keys = [key["key"] for key in learn(answers, disabled_rules=disabled)[1]]
+    assert len(keys) == n_found and "size" in keys
+
+
 NO_DECISIONS = {
     "list numbers": lambda rng: "\n".join(f"({k}) {words(rng)}" for k in range(1, rng.randint(3, 5))),
     "headings": lambda rng: "\n".join(f"## {title}\n{words(rng)}" for title in ("Summary", "Causes", "Steps")),

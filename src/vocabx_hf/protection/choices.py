@@ -21,6 +21,8 @@ from vocabx_hf.tokenizer.patterns import UNSPACED
 
 T = TypeVar("T")
 
+CHOICES_RULE = "choices"
+"""The name by which `disabled_rules` switches this search off."""
 MASK = "\0"
 """Stands for text that is accounted for. No value or lead holds it."""
 # Longer contexts only divide the groups that these give.

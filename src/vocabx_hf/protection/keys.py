@@ -20,7 +20,7 @@ from vocabx_hf.protection.answer_formats import (
     Choice,
     with_paths,
 )
-from vocabx_hf.protection.choices import MASK, NEARLY_ALL, choice_at, find_choices, is_composite
+from vocabx_hf.protection.choices import CHOICES_RULE, MASK, NEARLY_ALL, choice_at, find_choices, is_composite
 from vocabx_hf.protection.copies import CopyFinder
 from vocabx_hf.protection.evidence import MAX_DECISIONS, MIN_USES, Evidence, are_dates, classify_key, gather, last_name
 from vocabx_hf.protection.names import NameFilter
@@ -112,7 +112,8 @@ def find_protections(
     if BARE_KEY in kinds and evidence[BARE_KEY].seen.total() < NEARLY_ALL * len(sample):
         del kinds[BARE_KEY]  # A label that only some answers consist of opens the others.
     # In plain text a request cannot be told from its answer, so it is searched only if it shows no known format.
-    choices = [] if is_plain and "decision" in kinds.values() else _choices(sample, scanner, kinds, is_plain)
+    is_searched = not (is_plain and "decision" in kinds.values()) and CHOICES_RULE not in config.disabled_rules
+    choices = _choices(sample, scanner, kinds, is_plain) if is_searched else []
     for choice in choices:
         if choice.key in evidence:  # A real key has this name.
             choice.key += " (choice)"
