@@ -49,6 +49,21 @@ def test_a_rule_keeps_out_what_it_names_until_it_is_switched_off(name):
     assert text in new_texts(rows, disabled_rules=[*others, name])
 
 
+@pytest.mark.parametrize("style", toys.STYLES)
+@pytest.mark.parametrize("separators", [(", ", ": "), (",", ":")])
+@pytest.mark.parametrize("disabled", [[], ["opening_quotes"]])
+def test_the_syntax_before_a_free_string_is_one_token_that_holds_none_of_its_text(style, separators, disabled):
+    def answer(i):
+        rng = random.Random(i)
+        words = " ".join("".join(rng.choices("aeioubdklmnrst", k=4)) for _ in range(12))
+        return json.dumps({"the_full_reasoning": f"The file says that {words} here."}, separators=separators)
+
+    rows = [toys.chat(f"Say {i}", answer(i)) for i in range(120)]
+    tokenizer, _ = learn(rows, toys.tokenizer(style), disabled_rules=disabled)
+    syntax, *_ = answer(500).partition("The file")
+    assert split_text(tokenizer, answer(500))[0].lstrip() == syntax + "The file says that" * len(disabled)
+
+
 @pytest.mark.parametrize(("n_words", "is_fused"), [(2, True), (40, False)])
 def test_a_phrase_that_saves_little_gets_a_token_only_where_answers_are_short(n_words, is_fused):
     generator = random.Random(0)

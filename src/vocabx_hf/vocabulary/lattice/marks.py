@@ -24,6 +24,7 @@ VARIABLE_PROMPT = 64  # in the part of a prompt that varies
 RECORD = 128  # in a prompt's JSON or tools, where those vary
 PROMPT = 256  # in any part of a prompt
 GIVEN_PROSE = 512  # in prose that will be trained on as people worded it
+OPENS_STRING = 1024  # the first of free text that stands in quotes
 MARK_TYPE = np.uint16
 
 _DATE = regex.compile(r"\d{4}-\d\d-\d\d|(?:\d\d? \p{L}{3,9}|\p{L}{3,9} \d\d?,) \d{4}")
@@ -49,6 +50,7 @@ class SpanTagger:
                 ANSWER: answers,
                 FREE: free,
                 GIVEN_PROSE: list(map(self._given_prose, documents, free)),
+                OPENS_STRING: list(map(_string_starts, documents, free)),
                 PROMPT: [[(a, b) for role, a, b in each.spans() if role not in GENERATED_ROLES] for each in documents],
                 VARIABLE_PROMPT: variable_prompt_spans(documents),
                 RECORD: record_spans(documents),
@@ -92,3 +94,8 @@ class SpanTagger:
             yield from ((PRIVATE, *span) for span in protections.names.private_spans(document))
         if self.dated and not document.is_plain:
             yield from ((PRIVATE, *match.span()) for match in _DATE.finditer(document.parts[0][1]))
+
+
+def _string_starts(document: Document, free: list[Span]) -> list[Span]:
+    text = document.text
+    return [(start, start + 1) for start, end in free if start < end and text[start - 1 : start] == '"']

@@ -8,8 +8,8 @@
 | expression | several words, with nothing but spaces between them          |
 | structure  | any other run: one that holds punctuation, digits or breaks  |
 
-An expression or a structure of more than four atoms is taken only if it cannot be extended, or ends before an
-opening brace, where the policy may stop a macro.
+An expression or a structure of more than four atoms is taken only if it cannot be extended, or ends where the policy
+may stop a macro: before an opening brace, or after the quote that opens free text.
 """
 
 from typing import Any, NamedTuple
@@ -20,6 +20,7 @@ import regex
 from vocabx_hf.tokenizer.patterns import MAX_MACRO_BYTES
 from vocabx_hf.vocabulary.kernels import N_THREADS, Array, compiled, hash_strings, in_threads
 from vocabx_hf.vocabulary.lattice.build import Lattice
+from vocabx_hf.vocabulary.lattice.marks import OPENS_STRING
 
 _WORD, _LINE, _SENTENCE, _EXPRESSION, _STRUCTURE = range(5)  # In the order of `methods.MINERS`.
 _SHORT = 4
@@ -53,10 +54,11 @@ def mine(lattice: Lattice, min_documents: int) -> Candidates:
     classes = np.array([match.lastindex if match else _OTHER for match in matches], np.uint8)
     n_bytes = np.array([len(atom) for atom in encoded], np.int32)
     deepest = np.zeros(len(lattice.atom), np.int32)
+    may_stop = (classes == _BRACE)[lattice.atom] | ((lattice.marks & OPENS_STRING) > 0)
 
     def grow(thread: int) -> tuple[Array, Array]:
         starts = np.flatnonzero((lattice.atom % N_THREADS == thread) & (lattice.atom > 0)).astype(np.int32)
-        return starts, _grow(lattice.atom, lattice.document, n_bytes, classes, min_documents, starts, deepest)
+        return starts, _grow(lattice.atom, lattice.document, n_bytes, classes, may_stop, min_documents, starts, deepest)
 
     positions = np.zeros(0, np.int32)
     nodes = np.zeros((6, 1), np.int32)
@@ -79,6 +81,7 @@ def _grow(
     document: Array,
     n_bytes: Array,
     classes: Array,
+    may_stop: Array,
     min_documents: int,
     positions: Array,
     deepest: Array,
@@ -112,7 +115,7 @@ def _grow(
             miner = _miner(atom, classes, positions[first], depth)
             only = followers[0]
             extends = n_followers == 1 and only != 0 and length + n_bytes[only] <= MAX_MACRO_BYTES
-            if not extends or depth <= _SHORT or classes[only] == _BRACE or miner in (_LINE, _SENTENCE):
+            if not extends or depth <= _SHORT or may_stop[positions[first] + depth] or miner in (_LINE, _SENTENCE):
                 if n_nodes == len(nodes):
                     nodes = np.concatenate((nodes, np.zeros_like(nodes)))
                 for column, value in enumerate((node, depth, miner, first, last, spread)):

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from vocabx_hf.options import VocabXConfig, check_choice
+from vocabx_hf.protection.choices import CHOICES_RULE
 from vocabx_hf.protection.free_text import BOILERPLATE_SHARE
 from vocabx_hf.vocabulary.kernels import Array
 from vocabx_hf.vocabulary.lattice import marks
@@ -54,6 +55,11 @@ def _word_edges(repeats: Repeats) -> Veto:
     in_answers = repeats.n_uses_inside_words(written) > n_written / 2
     anywhere = repeats.n_uses_inside_words(np.ones_like(written)) > repeats.n_uses / 2
     return Veto(np.where(n_written >= repeats.n_examples / 2, in_answers, anywhere))
+
+
+def _opening_quotes(repeats: Repeats) -> Veto:
+    n_crossing = repeats.n_uses_running_into(repeats.marked(marks.OPENS_STRING))
+    return Veto(n_crossing > _MAX_STRAY_SHARE * repeats.n_uses)
 
 
 def _varying_prompts(repeats: Repeats) -> Veto:
@@ -123,6 +129,11 @@ RULES = (
         _word_edges,
     ),
     Rule(
+        "opening_quotes",
+        "Macros that join a key to its free text share the key's probability, so a model may skip the key.",
+        _opening_quotes,
+    ),
+    Rule(
         "varying_prompts",
         "A prompt's token is cheap, and a model learns to read a new one slowly. Fusing it shortens no answer.",
         _varying_prompts,
@@ -147,7 +158,7 @@ RULES = (
 
 def rules_of(config: VocabXConfig) -> list[Rule]:
     for name in config.disabled_rules:
-        check_choice("admission rule", name, [rule.name for rule in RULES])
+        check_choice("admission rule", name, [*(rule.name for rule in RULES), CHOICES_RULE])
     rules = [rule for rule in RULES if rule.name not in config.disabled_rules]
     if config.resolved_preset.is_for_training:
         return rules
