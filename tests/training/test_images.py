@@ -4,6 +4,7 @@ import json
 import random
 import runpy
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -18,6 +19,7 @@ from transformers import AutoModelForImageTextToText, AutoProcessor, Gemma3Confi
 from vocabx_hf import VocabXCallback
 from vocabx_hf.publish.verify import assert_valid
 from vocabx_hf.tokenizer.loading import stored_report
+from vocabx_hf.training.labels import Labeller
 
 TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{% if m.content is string %}{{ m.content }}{% else %}"
@@ -100,6 +102,16 @@ def test_the_callback_trains_the_new_rows_at_their_own_rate_and_scores_with_the_
     moved = (trainer.model.get_input_embeddings()(torch.tensor([macro])) - before).abs().max()
     assert moved > 100 * 1e-6 and callback.report.quality["data"] == "2 evaluation examples"
     assert_sees(tmp_path)
+
+
+def test_a_part_of_an_answer_is_labelled_in_its_place_after_an_image(base):
+    image, answer = example(1)
+    (chat,) = toys.parsed([{"images": [image], **toys.chat("Which?", answer, None)}])
+    labeller = Labeller(AutoProcessor.from_pretrained(base))
+    whole, part = (labeller([replace(chat, learnt_spans=spans)])["labels"][0] for spans in ([], [(0, 1)]))
+    first = int((whole >= 0).nonzero()[0])
+    assert (part >= 0).nonzero().flatten().tolist() == [first]
+    assert part[first] == whole[first]
 
 
 def test_prose_about_images_takes_two_stages(base, tmp_path):

@@ -9,6 +9,7 @@ import toys
 
 from vocabx_hf import VocabXConfig
 from vocabx_hf.corpus.rendering.render import Renderer
+from vocabx_hf.training.labels import tokenize_examples
 from vocabx_hf.training.stages.answerer import Prompt, Written
 from vocabx_hf.training.stages.own_answers import AnswerRewriter
 from vocabx_hf.training.stages.plan import protections_of
@@ -92,6 +93,54 @@ def test_an_example_without_a_faithful_answer_is_left_out_unless_its_label_would
     own, answers = rewrite([toys.chat(f"Essay {i}", answer) for i, answer in enumerate(given)], write)
     assert (own.n_own, own.n_given, own.n_left_out, own.are_enough) == (75, 20, 25, True)
     assert [answer for (answer,) in answers if OWN not in answer] == [answer for answer in given if "void" in answer]
+
+
+@pytest.mark.parametrize("style", toys.STYLES)
+@pytest.mark.parametrize("label_leads", [True, False])
+def test_an_example_that_is_left_out_still_teaches_the_label_that_leads_and_nothing_after(style, label_leads):
+    def graded(grade, why):
+        return json.dumps({"grade": grade, "why": why} if label_leads else {"why": why, "grade": grade})
+
+    def write(prefill):
+        number = next(numbers)
+        return graded(grades[number], OWN if number % 3 else f"{OWN}. {OWN}")
+
+    numbers, grades = itertools.count(), ["pass", "fail"] * 30
+    own, _ = rewrite([toys.chat(f"Essay {i}", graded(grade, prose(i))) for i, grade in enumerate(grades)], write)
+    assert own.n_left_out == 20
+    assert len(own.reminders) == 20 * label_leads
+
+    tokenizer = toys.tokenizer(style)
+    rows = tokenize_examples(own.reminders, tokenizer, 1024) if label_leads else []
+    for row, grade in zip(rows, grades[::3], strict=label_leads):
+        learnt = tokenizer.decode([label for label in row["labels"] if label >= 0])
+        opening = f'{{"grade": "{grade}", "why": "'
+        assert learnt.lstrip().startswith(opening) and "well" not in learnt
+        assert row["input_ids"][-1] not in tokenizer.added_tokens_decoder
+
+
+@pytest.mark.parametrize("style", toys.STYLES)
+@pytest.mark.parametrize(("own_prose", "n_reminders"), [(OWN, 10), (f'{OWN} "at all"', 0)])
+def test_an_escape_that_the_own_answer_lacks_is_learnt_from_the_given_one_without_its_words(
+    style, own_prose, n_reminders
+):
+    given = [prose(i) + ' to call "done" now' * (i % 4 == 0) for i in range(40)]
+    rows = [toys.chat(f'Essay "{i}"', json.dumps({"why": why})) for i, why in enumerate(given)]
+    own, answers = rewrite(rows, lambda _: json.dumps({"why": own_prose}))
+    assert answers == [[json.dumps({"why": own_prose})]] * 40
+    assert len(own.reminders) == n_reminders
+
+    tokenizer = toys.tokenizer(style)
+    for reminder in own.reminders:
+        (row,) = tokenize_examples([reminder], tokenizer, 1024)
+        assert tokenizer.decode([label for label in row["labels"] if label >= 0]).replace(" ", "") == r"\"\""
+        assert tokenizer.decode(row["input_ids"]).endswith(r"to call \"done\"")
+
+
+def test_a_backslash_outside_json_is_no_escape():
+    rows = [toys.chat(f"Essay {i}", f"{prose(i)} in \\emph form") for i in range(40)]
+    own, _ = rewrite(rows, lambda _: OWN)
+    assert (own.n_own, own.reminders) == (40, [])
 
 
 @pytest.mark.parametrize(("some_repeat", "n_short"), [(False, 40), (True, 20)])

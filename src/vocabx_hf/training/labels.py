@@ -95,14 +95,23 @@ class Labeller:
         batch["labels"] = torch.full_like(batch["input_ids"], _NO_LABEL)
         for row, expanded in enumerate(batch["input_ids"].tolist()):
             end = int(batch["attention_mask"][row].sum())
-            runs = groupby(zip(ids[row], labels[row], strict=True), lambda pair: pair[1] != _NO_LABEL)
-            answers = [[i for i, _ in run] for is_labelled, run in runs if is_labelled]
-            for answer in reversed(answers):
+            for span in reversed(_answer_spans(examples[row], labels[row])):
+                answer = ids[row][span]
                 starts = range(end - len(answer), -1, -1)
                 # An answer's first token may differ, where the processor has changed the text just before it.
                 end = next((at for at in starts if expanded[at + 1 : at + len(answer)] == answer[1:]), 0)
-                batch["labels"][row, end : end + len(answer)] = batch["input_ids"][row, end : end + len(answer)]
+                found = slice(end, end + len(answer))
+                is_unlabelled = torch.tensor(labels[row][span]) == _NO_LABEL
+                batch["labels"][row, found] = batch["input_ids"][row, found].masked_fill(is_unlabelled, _NO_LABEL)
         return batch
+
+
+def _answer_spans(example: Example, labels: list[int]) -> list[slice]:
+    """The runs of labels. A few labels inside an answer could be found anywhere, so those take the rest of it along."""
+    runs = [list(run) for is_labelled, run in groupby(range(len(labels)), lambda at: labels[at] >= 0) if is_labelled]
+    if example.learnt_spans:
+        return [slice(run[0], None) for run in runs[:1]]
+    return [slice(run[0], run[-1] + 1) for run in runs]
 
 
 def labelled_ids(example: Example, tokenizer: FastTokenizer, renderer: Renderer) -> tuple[str, list[int], list[int]]:
@@ -135,6 +144,10 @@ def labelled_ids(example: Example, tokenizer: FastTokenizer, renderer: Renderer)
         labels[-1] = ids[-1]
     if example.is_unfinished and (written := [at for at, label in enumerate(labels) if label != _NO_LABEL]):
         labels[written[-1]] = _NO_LABEL
+    if example.learnt_spans:
+        spans = [(answers[-1][0] + start, answers[-1][0] + end) for start, end in example.learnt_spans]
+        touches = (any(left < end and start < right for start, end in spans) for left, right in offsets)
+        labels = [label if is_learnt else _NO_LABEL for label, is_learnt in zip(labels, touches, strict=True)]
     return text + ending, ids, labels
 
 

@@ -26,6 +26,8 @@ class Example(ABC):
     """Whether its answer was marked as a bad one, and so was taken out."""
     is_unfinished: bool = field(default=False, compare=False)
     """Whether a model's answer was cut off, so that its end is no place to stop."""
+    learnt_spans: Sequence[tuple[int, int]] = field(default=(), compare=False)
+    """If there are any, only the tokens that touch these parts of the last answer, as rendered, are learnt."""
 
     @property
     @abstractmethod

@@ -92,19 +92,18 @@ class Search:
     def run(self, examples: Sequence[Example], eval_examples: Sequence[Example] | None) -> tuple[Report, Path]:
         """The report and the folder of the first attempt that passes, or else of the best."""
         own, validation = self._data(examples, eval_examples)
-        training = own.examples
         plan, best, earlier = self._plan, None, None
         n_attempts = 1 if plan.config.vocabulary else plan.n_attempts
         for number in range(1, n_attempts + 1):
             config = replace(plan.config, own_answers=own.are_enough)
             if number > 1:
                 config = replace(config, min_examples=config.resolved_preset.min_examples * _STEP ** (number - 1))
-            vocabulary = self._learn(config, training)
+            vocabulary = self._learn(config, own.examples)
             if vocabulary.report.fingerprint == earlier:
                 continue
             earlier = vocabulary.report.fingerprint
 
-            folder = self._trained(vocabulary, training)
+            folder = self._trained(vocabulary, own.training_examples)
             cap = LengthLimit(self._tokenizer, plan.max_new_tokens)
             theirs = self._answerer.answers_to_judge(validation.turns, cap)
             student = Answerer(str(folder), load_tokenizer(str(folder)), folder.name, self._work)
@@ -141,7 +140,7 @@ class Search:
         rewriter = AnswerRewriter(self._answerer, protections, context_of(self._teacher) or sys.maxsize, config.seed)
         own = rewriter.rewrite(answered, asked, limit)
         warn(own.summary)
-        training = own.examples
+        training = own.training_examples
 
         labelled, description = [each for each in validation if not each.awaits_answer], "validation examples"
         if len(labelled) <= len(validation) / 2:

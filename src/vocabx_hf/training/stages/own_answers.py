@@ -42,6 +42,7 @@ _MIN_OWN_SHARE = 1 / 3
 # For data that has prompts alone.
 _DEFAULT_LIMIT = 512
 _FINAL_NUMBER = re.compile(r"(-?\d+(?:[.,]\d+)*)\D{0,24}\Z")
+_ESCAPE = re.compile(r"\\.")
 
 _Label = tuple[str, str | None]
 _PROSE: _Label = ("", None)
@@ -55,6 +56,12 @@ class OwnAnswers(NamedTuple):
     """The answers with prose that stay as the data has them."""
     n_left_out: int = 0
     """The examples for which the model had no faithful answer."""
+    reminders: Sequence[Example] = ()
+    """Answers of which only the labels or the escapes are learnt. They add nothing to the vocabulary."""
+
+    @property
+    def training_examples(self) -> list[Example]:
+        return [*self.examples, *self.reminders]
 
     @property
     def are_enough(self) -> bool:
@@ -66,6 +73,8 @@ class OwnAnswers(NamedTuple):
         sentences = [f"{self.n_own:,} answers are in the model's own words."]
         if self.n_left_out:
             sentences.append(f"{self.n_left_out:,} examples are left out of this stage, for want of a faithful one.")
+        if self.reminders:
+            sentences.append(f"{len(self.reminders):,} answers teach only their labels or their JSON escapes.")
         if self.n_given:
             sentences.append(f"{self.n_given:,} answers stay as the data has them.")
         if not self.are_enough:
@@ -87,6 +96,8 @@ class _Draft:
     turn: Example
     prompt: str
     reference: str
+    opening: str = ""
+    """The reference up to its prose."""
     prefill: str = ""
     has_prose: bool = False
     labels_lead: bool = False
@@ -123,15 +134,19 @@ class AnswerRewriter:
         answered = self.answered(prompts, limit)
         covered = self._covered_labels(drafts)
         self._refuse_curt_answers(drafts, covered)
-        kept = [
-            (example, each)
-            for example, each in zip(examples, by_example, strict=True)
-            if not (each and all(self._can_go(draft, covered) for draft in each))
-        ]
+        kept, left_out = [], list[_Draft]()
+        for example, each in zip(examples, by_example, strict=True):
+            if each and all(self._can_go(draft, covered) for draft in each):
+                left_out += each
+            else:
+                kept.append((example, each))
+        replaced = [draft for draft in drafts if draft.own is not None]
+        reminders = [*map(self._label_reminder, left_out), *map(_escape_reminder, replaced + left_out)]
         rewritten = [example.with_answers([draft.own for draft in each]) for example, each in kept]
         n_own = sum(draft.own is not None for draft in drafts)
         n_given = sum(draft.has_prose for _, each in kept for draft in each) - n_own
-        return OwnAnswers(rewritten + answered, n_own + len(answered), n_given, len(examples) - len(kept))
+        n_left_out = len(examples) - len(kept)
+        return OwnAnswers(rewritten + answered, n_own + len(answered), n_given, n_left_out, [*filter(None, reminders)])
 
     def answered(self, prompts: Sequence[Prompt], limit: int) -> list[Example]:
         """The prompts with the model's answers, which there is no reference to hold to.
@@ -196,6 +211,18 @@ class AnswerRewriter:
         is_refused = draft.has_prose and draft.own is None and self._can_answer(draft)
         return is_refused and draft.labels <= covered
 
+    def _label_reminder(self, draft: _Draft) -> Example | None:
+        """The refused answer, to be learnt up to its prose.
+
+        The faithful answers are the easy ones. After several passes over those alone, a model's labels get worse.
+        The answer is the model's, and not the reference, so that a macro that runs on into the prose is its usual one.
+        """
+        if not (draft.labels_lead and draft.written and self._survives_template(draft.turn, draft.written.text)):
+            return None
+        turn = draft.turn.answered(draft.written.text)
+        has_true_labels = self._renderer.question(turn).reference.startswith(draft.opening)
+        return replace(turn, learnt_spans=[(0, len(draft.opening))]) if has_true_labels else None
+
     def _draft(self, turn: Example) -> _Draft:
         question = self._renderer.question(turn)
         return _Draft(turn, question.prompt, question.reference)
@@ -206,7 +233,7 @@ class AnswerRewriter:
             draft.has_prose = any(is_prose(draft.reference[start:end]) for start, end in spans)
             if draft.has_prose:
                 first = min(spans)[0]
-                draft.prefill = draft.reference[:first]
+                draft.opening = draft.prefill = draft.reference[:first]
                 leading = (value for value in self._values(draft.reference) if value.start < first)
                 draft.labels_lead = any(self._kinds[value.key] == "decision" for value in leading)
 
@@ -267,6 +294,15 @@ class AnswerRewriter:
             rendered = self._renderer.question(turn.answered(text)).reference
             return bool(text.strip()) and "".join(text.split()) in "".join(rendered.split())
         return False
+
+
+def _escape_reminder(draft: _Draft) -> Example | None:
+    """The given answer, to be learnt at the JSON escapes that the model's own lacks.
+
+    Greedy answers seldom quote anything. Trained on those alone, a model forgets to escape a quote when it does.
+    """
+    lacking = [match.span() for match in _ESCAPE.finditer(draft.reference) if match[0] not in (draft.own or "")]
+    return replace(draft.turn, learnt_spans=lacking) if lacking and json_values(draft.reference) else None
 
 
 def _as_document(answer: str) -> Document:

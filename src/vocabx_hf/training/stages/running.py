@@ -47,8 +47,10 @@ from vocabx_hf.training.swap import Swap, announce, swap_in_trainer
 
 # The second stage starts from weights that are right already. The new embeddings have a rate of their own.
 SECOND_STAGE_RATE = 1 / 3
-# It takes one epoch, or on little data this many steps, which the new embeddings need.
-# After 100, twice as many of a grader's answers departed from its control's.
+# It is as long as the first stage, but at most one epoch or, if that is more, this many steps.
+# Half as many cost a point of chrF where the control knew its data by heart.
+_AMPLE_STEPS = 600
+# The new embeddings need this many. After 100, twice as many of a grader's answers departed from its control's.
 _MIN_STEPS = 300
 # It is at most this many times the first stage, so that a trial of a few steps stays short.
 _MAX_STEPS_RATIO = 3
@@ -206,6 +208,7 @@ class Stages:
         self._swap.seen |= SeenPrompts.of(own.examples[len(examples) - own.n_left_out :], Renderer(plan.base.tokenizer))
         config = replace(plan.config, own_answers=own.are_enough)
         self._swap_in(config, own.examples, measured or None, checkpoint)
+        self._examples = own.training_examples
 
     def _set_aside(self) -> tuple[Sequence[Example], HeldOut | None]:
         """(the examples for the second stage, the turns to judge on)."""
@@ -301,11 +304,12 @@ class Stages:
 def second_stage_steps(n_first_steps: int, n_epoch_steps: int) -> int:
     """Only the new embeddings' need makes the second stage longer than the first.
 
-    >>> [second_stage_steps(*steps) for steps in [(10, 60), (100, 60), (300, 200), (1500, 800), (500, 9000)]]
-    [30, 300, 300, 800, 500]
+    >>> [second_stage_steps(*steps) for steps in [(10, 60), (100, 60), (700, 90), (1500, 800), (500, 9000)]]
+    [30, 300, 600, 800, 500]
     """
+    n_useful = max(n_epoch_steps, _AMPLE_STEPS)
     n_needed = min(_MIN_STEPS, _MAX_STEPS_RATIO * n_first_steps)
-    return max(min(n_epoch_steps, n_first_steps), n_needed)
+    return max(min(n_first_steps, n_useful), n_needed)
 
 
 def _is_needed(callback: Any) -> bool:
