@@ -9,6 +9,8 @@ MAX_SCORE_DROP_ON_FEW_TESTS = 3
 MAX_FAULT_RISE = 2
 # Points, in the share of answers that do not stop. One of them holds up a whole batch.
 MAX_RUNAWAY_RISE = 0.5
+# Points, in the share of answers that a program cannot parse.
+MAX_MALFORMED_RISE = 0.5
 # Either way: shorter answers leave things out, and longer ones pad.
 MAX_LENGTH_CHANGE = 0.07
 # Training on greedy answers costs some variety.
@@ -28,6 +30,8 @@ def check_limits(figures, min_saving=None):
     checks["length"] = is_within(figures.ratio("length"), low=1 - MAX_LENGTH_CHANGE, high=1 + MAX_LENGTH_CHANGE)
     checks["variety"] = is_within(figures.ratio("variety"), low=MIN_VARIETY_RATIO)
     checks["runaways"] = is_within(figures.difference("runaways"), high=MAX_RUNAWAY_RISE)
+    if figures.pair("malformed"):  # Only JSON can be.
+        checks["malformed"] = is_within(figures.difference("malformed"), high=MAX_MALFORMED_RISE)
     checks["time"] = is_within(figures.ratio("seconds"), high=MAX_TIME_RATIO)
     if min_saving is not None:
         checks["saving"] = is_within(figures.saving, low=min_saving)

@@ -47,6 +47,7 @@ def summarize(task, examples, answers, base_tokenizer, training=()):
         "repeats": _percent(repeating),
         "invented": _percent(inventing),
         "runaways": _percent([not answer.stopped for answer in answers]),
+        "malformed": _malformed(examples, answers),
         "tokens": _mean([answer.n_tokens for answer in stopped]),
         # The 1 is the token that stops an answer.
         "length": _mean([len(base_tokenizer.tokenize(answer.text)) + 1 for answer in stopped]),
@@ -82,6 +83,20 @@ def variety(texts):
     """The share of the texts' word trigrams that are distinct."""
     trigrams = [trigram for text in texts for trigram in _ngrams(text.split(), 3)]
     return round(100 * len(set(trigrams)) / len(trigrams), 2) if trigrams else None
+
+
+def _malformed(examples, answers):
+    """Of the answers that stop and should be a JSON object, the share that do not parse to one with its keys."""
+    expected = (_json_keys(tasks.reference(example)) for example in examples)
+    pairs = zip(expected, answers, strict=True)
+    return _percent([_json_keys(answer.text) != keys for keys, answer in pairs if keys and answer.stopped])
+
+
+def _json_keys(text):
+    try:
+        return set(json.loads(text.strip().removeprefix("<tool_call>").removesuffix("</tool_call>")).keys())
+    except (ValueError, AttributeError):
+        return None
 
 
 def _prompt_of(example):

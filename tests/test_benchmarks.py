@@ -149,6 +149,14 @@ def test_a_summary_counts_runaways_apart_from_lengths():
     assert summary["length"] == len(toys.tokenizer().tokenize("The answer is 5.")) + 1
 
 
+def test_an_answer_is_malformed_if_it_stops_without_being_json_with_its_references_keys():
+    grade = '{"cause": "work", "reasoning": "It says \\"work\\"."}'
+    example = toys.completions([toys.chat("Post", grade)])[0]
+    texts = [grade, grade.replace("work", "school"), grade.replace("\\", ""), '{"cause": "work is named."}']
+    answers = [*(Answer(text, 9, True) for text in texts), Answer(grade[:20], 90, False)]
+    assert measures.summarize("stress_causes", [example] * 5, answers, toys.tokenizer())["malformed"] == 50
+
+
 def test_an_answer_departs_if_the_control_would_hardly_have_written_it(folders, tmp_path):
     model = transformers.AutoModelForCausalLM.from_pretrained(models.MODELS["smollm2"].location)
     model.get_decoder().norm.weight.data *= 1_000  # Now it is sure of every token.

@@ -12,7 +12,7 @@ from benchmarks.tables import NOT_MEASURED, Table, stored
 
 # Samples of a model that was trained on greedy answers are less varied. That is shown, and has no limit.
 OF_SAMPLES = ("repeats", "length")
-OF_GREEDY_ANSWERS = ("repeats", "invented", "length", "variety", "runaways")
+OF_GREEDY_ANSWERS = ("repeats", "invented", "length", "variety", "runaways", "malformed")
 MEASURES = {"chrF": "chrF"} | {measure.title(): measure for measure in OF_GREEDY_ANSWERS}
 
 
@@ -24,16 +24,17 @@ class Condition(NamedTuple):
     """The measures that have a limit, besides the scores. With None, nothing has one."""
 
 
+def _in_one_stage(row):
+    return row._replace(run=replace(row.run, options={"own_answers": False}))
+
+
 CONDITIONS = [
     # A usual setting for chat, and the model's own distribution.
     *(Condition("Temperature 0.7", row.comparisons(temperature=0.7), OF_SAMPLES) for row in MAIN_ROWS),
     *(Condition("Temperature 1", row.comparisons(temperature=1), OF_SAMPLES) for row in MAIN_ROWS),
     # One epoch for each of the two stages.
     *(Condition("A control of two epochs", row.comparisons(control_epochs=2), None) for row in MAIN_ROWS),
-    *(
-        Condition("One stage", [Comparison(replace(row.run, options={"own_answers": False}))], OF_GREEDY_ANSWERS)
-        for row in MAIN_ROWS
-    ),
+    *(Condition("One stage", _in_one_stage(row).comparisons(), OF_GREEDY_ANSWERS) for row in MAIN_ROWS),
     Condition("A renamed argument", [Comparison(TOOL_CALLS, "renamed")], ()),
 ]
 
@@ -42,7 +43,7 @@ def _limits(condition, figures):
     if condition.limited is None:
         return NOT_MEASURED
     checks = check_limits(figures)
-    return limits_cell({name: checks[name] for name in (*figures.scores, *condition.limited)})
+    return limits_cell({name: holds for name, holds in checks.items() if name in (*figures.scores, *condition.limited)})
 
 
 def conditions_table(results):
