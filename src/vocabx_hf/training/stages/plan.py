@@ -32,6 +32,15 @@ N_SAMPLED = 300
 MAX_ANSWERED = 50_000
 # Below this share of the answers' text, fusing prose less costs less than a second stage does.
 _MIN_PROSE_SHARE = 0.1
+# The second stage is as long as the first, but at most one epoch or, if that is more, this many steps.
+# Half as many cost a point of chrF where the control knew its data by heart.
+_AMPLE_STEPS = 600
+# The new embeddings need this many. After 100, twice as many of a grader's answers departed from its control's.
+_MIN_STEPS = 300
+# It is at most this many times the first stage, so that a trial of a few steps stays short.
+_MAX_STEPS_RATIO = 3
+# Reminders add to the steps, unless the stage makes this many passes anyway.
+_AMPLE_EPOCHS = 2
 
 Learn = Callable[[VocabXConfig, Iterable[Example], Sequence[Example] | None], Vocabulary]
 """Takes the options, the examples to learn from, and those to measure the saving on."""
@@ -91,6 +100,21 @@ def explain_one_stage(obstacle: str, is_asked_for: bool) -> None:
     if is_asked_for:
         raise VocabXError(f"The model cannot train on its own answers, since {obstacle}. Pass own_answers=False.")
     say(f"the model cannot train on its own answers, since {obstacle}. So less of the prose is fused.")
+
+
+def second_stage_steps(n_first_steps: int, n_epoch_steps: int, own_share: float = 1) -> int:
+    """`own_share` is that of the examples which are no reminders.
+
+    >>> [second_stage_steps(*steps) for steps in [(10, 60), (100, 60), (700, 90), (1500, 800), (500, 9000)]]
+    [30, 300, 600, 800, 500]
+    >>> [second_stage_steps(*steps, own_share=0.75) for steps in [(100, 60), (300, 300), (1500, 1600)]]
+    [300, 400, 1600]
+    """
+    n_useful = max(round(own_share * n_epoch_steps), _AMPLE_STEPS)
+    n_needed = min(_MIN_STEPS, _MAX_STEPS_RATIO * n_first_steps)
+    n_steps = max(min(n_first_steps, n_useful), n_needed)
+    n_with_reminders = min(round(n_steps / own_share), _AMPLE_EPOCHS * n_epoch_steps)
+    return max(n_steps, n_with_reminders)
 
 
 def for_given_answers(config: VocabXConfig, examples: Sequence[Example], base: BaseModel) -> VocabXConfig:

@@ -42,18 +42,11 @@ from vocabx_hf.training.saving.resume import checkpoint_to_resume, latest_checkp
 from vocabx_hf.training.stages.answerer import Answerer, Prompt, identity_of
 from vocabx_hf.training.stages.first_stage import FirstStage
 from vocabx_hf.training.stages.own_answers import AnswerRewriter
-from vocabx_hf.training.stages.plan import Plan, explain_one_stage, for_given_answers
+from vocabx_hf.training.stages.plan import Plan, explain_one_stage, for_given_answers, second_stage_steps
 from vocabx_hf.training.swap import Swap, announce, swap_in_trainer
 
 # The second stage starts from weights that are right already. The new embeddings have a rate of their own.
 SECOND_STAGE_RATE = 1 / 3
-# It is as long as the first stage, but at most one epoch or, if that is more, this many steps.
-# Half as many cost a point of chrF where the control knew its data by heart.
-_AMPLE_STEPS = 600
-# The new embeddings need this many. After 100, twice as many of a grader's answers departed from its control's.
-_MIN_STEPS = 300
-# It is at most this many times the first stage, so that a trial of a few steps stays short.
-_MAX_STEPS_RATIO = 3
 # These cost the verdict a small part of what the own answers cost.
 _MAX_JUDGED = 1_000
 # Without evaluation data, this many training examples at most are kept out of the second stage, to look for damage.
@@ -74,6 +67,8 @@ class Stages:
         self._judged: tuple[HeldOut, LengthLimit, list[Answer]] | None = None
         """The turns that the verdict rests on, their longest answer, and the control's answers."""
         self._control = "the teacher"
+        self._own_share = 1.0
+        """Of the second stage's examples. The others are reminders."""
 
     def train(self, fit: Fit, resume: str | bool | None) -> TrainOutput:
         """After an interruption, this may be called again."""
@@ -209,6 +204,7 @@ class Stages:
         config = replace(plan.config, own_answers=own.are_enough)
         self._swap_in(config, own.examples, measured or None, checkpoint)
         self._examples = own.training_examples
+        self._own_share = len(own.examples) / len(self._examples)
 
     def _set_aside(self) -> tuple[Sequence[Example], HeldOut | None]:
         """(the examples for the second stage, the turns to judge on)."""
@@ -281,7 +277,8 @@ class Stages:
         trainer, args = self._trainer, self._trainer.args
         step_size = args.train_batch_size * args.gradient_accumulation_steps * args.world_size
         n_first_steps = max(n_first_steps, 1)
-        n_steps = second_stage_steps(n_first_steps, math.ceil(len(trainer.train_dataset) / step_size))
+        n_epoch_steps = math.ceil(len(trainer.train_dataset) / step_size)
+        n_steps = second_stage_steps(n_first_steps, n_epoch_steps, self._own_share)
         warmup = args.warmup_steps if args.warmup_steps < 1 else args.warmup_steps * n_steps // n_first_steps
         settings = {
             "output_dir": str(self._first.folder),
@@ -299,17 +296,6 @@ class Stages:
         _release_training_state(trainer)
         with _changed(args, **settings), _changed(handler, callbacks=callbacks), _changed(trainer, state=trainer.state):
             yield
-
-
-def second_stage_steps(n_first_steps: int, n_epoch_steps: int) -> int:
-    """Only the new embeddings' need makes the second stage longer than the first.
-
-    >>> [second_stage_steps(*steps) for steps in [(10, 60), (100, 60), (700, 90), (1500, 800), (500, 9000)]]
-    [30, 300, 600, 800, 500]
-    """
-    n_useful = max(n_epoch_steps, _AMPLE_STEPS)
-    n_needed = min(_MIN_STEPS, _MAX_STEPS_RATIO * n_first_steps)
-    return max(min(n_first_steps, n_useful), n_needed)
 
 
 def _is_needed(callback: Any) -> bool:
