@@ -3,6 +3,7 @@
 import json
 import random
 import shutil
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -21,6 +22,7 @@ from vocabx_hf.publish.verify import assert_valid
 from vocabx_hf.tokenizer.loading import stored_report
 from vocabx_hf.tokenizer.manifest import is_adapted
 from vocabx_hf.training.stages import answerer, running
+from vocabx_hf.training.stages.plan import second_stage_steps
 from vocabx_hf.training.token_dropout.backoff import Backoff
 
 # People word each answer in several ways. Greedy decoding gives the commonest.
@@ -110,6 +112,29 @@ def test_the_macros_of_a_prebuilt_vocabulary_back_off_on_own_answers_too(trained
     with mock.patch.object(Backoff, "__call__", autospec=True, side_effect=Backoff.__call__) as backoff:
         make(tmp_path / "out", ROWS[:60], {"teacher": control, "vocabulary": tmp_path / "built"}).train()
     assert backoff.called
+
+
+def test_reminders_are_trained_on_in_steps_of_their_own_and_give_no_token(tmp_path, monkeypatch):
+    (chat,) = toys.parsed([toys.chat("Go.", "Zebras quietly juggle", None)])
+    rewrite, seen = running.AnswerRewriter.rewrite, []
+
+    def with_reminders(*arguments):
+        own = rewrite(*arguments)
+        return own._replace(reminders=[replace(chat, learnt_spans=[(0, 6)])] * len(own.examples))
+
+    def steps(*arguments):
+        seen.extend(trainer.processing_class.decode(ids) for ids in trainer.train_dataset["input_ids"])
+        seen.append(second_stage_steps(*arguments))
+        return 1
+
+    monkeypatch.setattr(running.AnswerRewriter, "rewrite", with_reminders)
+    monkeypatch.setattr(running, "second_stage_steps", steps)
+    trainer = make(tmp_path / "out")
+    trainer.train()
+    *texts, n_steps = seen
+    assert sum(text.endswith("Zebras") for text in texts) == len(texts) / 2
+    assert n_steps == 2 * second_stage_steps(4, len(texts) // 16)
+    assert not [token for token in stored_report(str(tmp_path / "out")).new_tokens if "Zebras" in token.text]
 
 
 def test_the_first_stage_is_the_plain_fine_tune_bit_for_bit(tmp_path):
