@@ -15,8 +15,6 @@ GRADER = Run("smollm2", "stress_causes", 2400, 1, 3e-4)
 REPLIES = Run("smollm2", "replies", 2400, 1, 3e-4)
 TOOL_CALLS = Run("smollm2", "tool_calls", 1200, 1, 3e-4)
 INTENTS = Run("smollm2", "intents", 1600, 3, 3e-4)
-# Of the grader's two seeds, this one is run in other runtimes.
-SERVED_GRADER = replace(GRADER, seed=1)
 
 
 class Row(NamedTuple):

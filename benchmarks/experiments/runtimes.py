@@ -14,13 +14,13 @@ from benchmarks import models, programs, tasks, training
 from benchmarks.answering import answers_of
 from benchmarks.comparison import Comparison
 from benchmarks.experiment import Experiment, Job
-from benchmarks.experiments.accuracy import INTENTS, SERVED_GRADER
+from benchmarks.experiments.accuracy import GRADER, INTENTS
 from benchmarks.figures import Figures
 from benchmarks.limits import is_within, limits_cell
 from benchmarks.measures import Answer
 from benchmarks.tables import NOT_MEASURED, Table, stored
 
-RUNS = [INTENTS, SERVED_GRADER]
+RUNS = [INTENTS, GRADER]
 # Points of a score, below that of the model on its own ids.
 MAX_SCORE_DROP = 2
 # vLLM is given it too, so that only the split differs.
@@ -152,7 +152,7 @@ def measure(run, runtime, folders):
 
 
 def runtimes_table(results):
-    columns = {INTENTS.name: ["exact match", "tokens"], SERVED_GRADER.name: ["cause", "chrF", "tokens"]}
+    columns = {INTENTS.name: ["exact match", "tokens"], GRADER.name: ["cause", "chrF", "tokens"]}
     header = [f"`{run.task}`: {measure}" for run in RUNS for measure in columns[run.name]]
     table = Table(["Served with", *header, "Limit"])
     for name, runtime in RUNTIMES.items():

@@ -6,16 +6,17 @@ The four engines, a process each, take turns on the same requests, so that a cha
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from multiprocessing import get_context
 
 from benchmarks import splits, training, vllm_engine
 from benchmarks.experiment import Experiment, Job
-from benchmarks.experiments.accuracy import INTENTS, SERVED_GRADER
+from benchmarks.experiments.accuracy import GRADER, INTENTS
 from benchmarks.runs import Run
 from benchmarks.tables import Table, stored
 
-RUNS = [SERVED_GRADER, INTENTS, Run("smollm2", "sql", 2552, 1, 3e-4)]
+RUNS = [replace(GRADER, seed=1), INTENTS, Run("smollm2", "sql", 2552, 1, 3e-4)]
 ENGINES = {
     "control": "Control",
     "control drafting": "Control, drafting",
