@@ -93,10 +93,8 @@ def _malformed(examples, answers):
 
 
 def _json_keys(text):
-    try:
-        return set(json.loads(text.strip().removeprefix("<tool_call>").removesuffix("</tool_call>")).keys())
-    except (ValueError, AttributeError):
-        return None
+    parsed = tasks.parsed_json(text)
+    return set(parsed) if isinstance(parsed, dict) else None
 
 
 def _prompt_of(example):

@@ -23,7 +23,7 @@ def correctness(task, example, answer, trained_functions):
         return {"final number": answer.stopped and _has_same_final_number(answer.text, expected)}
     if task == "tool_calls":
         call = call_of(example)
-        is_right = answer.stopped and _parsed_call(answer.text) == call
+        is_right = answer.stopped and parsed_json(answer.text) == call
         if call["name"] in trained_functions:
             return {"right calls": is_right}
         return {"right calls": is_right, "unseen tools": is_right}
@@ -78,7 +78,8 @@ def _has_every_value(example, text):
     return all(value in text.lower() for value in values if value in reference(example).lower())
 
 
-def _parsed_call(text):
+def parsed_json(text):
+    """An answer, or the call between its tags. None if it does not parse."""
     try:
         return json.loads(text.strip().removeprefix("<tool_call>").removesuffix("</tool_call>"))
     except ValueError:
