@@ -36,6 +36,10 @@ def unchanged(ids, labels):
     return Resplit(ids, labels, list(range(len(ids))))
 
 
+# The tickets' vocabulary writes this in a few tokens.
+FUSED = "The customer would like us to look into the parser. "
+
+
 def answer_start(labels):
     return [label >= 0 for label in labels].index(True)
 
@@ -64,12 +68,14 @@ def test_a_loop_is_read_and_only_the_way_out_of_it_is_learnt(seed):
     ("answer", "loops"),
     [
         ('{"from": "the old town", "to": "the new town", "on": "2019-03-05", "seats": "2"}', False),
-        ('{"why": "' + "the printer is on the list of all that is broken, and so it goes to them. " * 4 + '"}', True),
+        ('{"why": "' + FUSED * 4 + '"}', True),
         ('{"stops": [{"town": "old"}, {"town": "new"}], "on": "2019-03-05", "seats": "2"}', True),
+        (FUSED * 2, True),
+        (FUSED + "The printer is on the list of all that is broken, and so it goes to them. " * 4, False),
     ],
-    ids=["flat", "a sentence", "a list"],
+    ids=["a flat record", "a record with fused prose", "a record with a list", "fused prose", "prose with few macros"],
 )
-def test_a_record_loops_only_if_it_has_a_sentence_or_a_list(answer, loops):
+def test_only_a_list_or_fused_prose_loops(answer, loops):
     tokenizer, pieces = adapted("qwen")
     turns = [{"role": "user", "content": "Go."}, {"role": "assistant", "content": answer}]
     ids, labels = encoded(tokenizer, {"messages": turns})
@@ -79,7 +85,8 @@ def test_a_record_loops_only_if_it_has_a_sentence_or_a_list(answer, loops):
 
 def test_a_thought_and_its_reply_both_loop_and_a_text_that_was_cut_short_does_not():
     tokenizer, pieces = adapted("qwen")
-    thought, reply, special = [5, 6, 7, 8], [9, 10, 11, 12], [tokenizer.eos_token_id]
+    macro = max(pieces.of_macros, key=lambda i: len(pieces.of_macros[i]))
+    thought, reply, special = [macro, 6, 7, 8], [macro, 10, 11, 12], [tokenizer.eos_token_id]
 
     def copied(ids):
         looped = [with_loop(unchanged(ids, ids), 0, pieces, random.Random(seed)).ids for seed in range(50)]
@@ -124,7 +131,7 @@ def test_the_first_macro_is_cut_after_each_of_its_characters():
 def test_no_way_out_of_a_loop_breaks_json(seed):
     rng, (tokenizer, pieces) = random.Random(seed), adapted("qwen")
     items = [{"name": name, "price": rng.randrange(60)} for name in rng.sample(["tea", "file", "list", "a b"], 3)]
-    answer = json.dumps({"items": items, "note": "It is on the list of all that is broken. " * rng.randrange(3)})
+    answer = json.dumps({"items": items, "note": FUSED * rng.randrange(3)})
     ids, labels = encoded(tokenizer, toys.chat("Go.", answer))
     start, end = answer_start(labels), ids.index(tokenizer.eos_token_id, answer_start(labels))
     new = with_loop(unchanged(ids, labels), start, pieces, rng)

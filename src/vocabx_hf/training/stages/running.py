@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from transformers import DefaultFlowCallback, PrinterCallback, ProgressCallback
@@ -67,8 +68,6 @@ class Stages:
         self._judged: tuple[HeldOut, LengthLimit, list[Answer]] | None = None
         """The turns that the verdict rests on, their longest answer, and the control's answers."""
         self._control = "the teacher"
-        self._own_share = 1.0
-        """Of the second stage's examples. The others are reminders."""
 
     def train(self, fit: Fit, resume: str | bool | None) -> TrainOutput:
         """After an interruption, this may be called again."""
@@ -204,7 +203,6 @@ class Stages:
         config = replace(plan.config, own_answers=own.are_enough)
         self._swap_in(config, own.examples, measured or None, checkpoint)
         self._examples = own.training_examples
-        self._own_share = len(own.examples) / len(self._examples)
 
     def _set_aside(self) -> tuple[Sequence[Example], HeldOut | None]:
         """(the examples for the second stage, the turns to judge on)."""
@@ -278,7 +276,8 @@ class Stages:
         step_size = args.train_batch_size * args.gradient_accumulation_steps * args.world_size
         n_first_steps = max(n_first_steps, 1)
         n_epoch_steps = math.ceil(len(trainer.train_dataset) / step_size)
-        n_steps = second_stage_steps(n_first_steps, n_epoch_steps, self._own_share)
+        own_share = fmean(not example.learnt_spans for example in self._examples or ())
+        n_steps = second_stage_steps(n_first_steps, n_epoch_steps, own_share)
         warmup = args.warmup_steps if args.warmup_steps < 1 else args.warmup_steps * n_steps // n_first_steps
         settings = {
             "output_dir": str(self._first.folder),

@@ -6,8 +6,7 @@ read several times. The first copy is not learnt. After each the label is how th
 the later ones it is the token that closes the answer. Some of these places are learnt, and none
 that would break the answer's syntax.
 
-A record of keys and short values, as most tool calls are, repeats itself and its prompt by design. Taught to leave any
-repeat, a model copies those worse. So a record gets no loop, unless it holds a sentence or a list, which may run away.
+Taught to leave any repeat, a model copies from its prompt worse. So only an answer that may run away gets a loop.
 """
 
 from __future__ import annotations
@@ -28,6 +27,9 @@ _MAX_GROWTH = 2
 # Long answers loop most, and take many labels to cure. On a short one, as many would outweigh its own, and the model
 # would copy less well from its prompt. So a loop has a label for every so many of the answer's pieces.
 _PIECES_A_LABEL = 3
+# The share of its pieces that macros must save of prose. Where they saved 7%, loops had 4% more answers omit a value.
+# Where they saved a third, they cost nothing.
+_MIN_SAVED_SHARE = 0.2
 # Fewer repeated tokens may be meant, as in a name or a list of zeros.
 _MIN_LOOP_TOKENS = 8
 SYNTAX = re.compile(rb'["{}\[\]<>]')
@@ -48,7 +50,7 @@ def with_loop(example: Resplit, answer_start: int, pieces: Pieces, rng: random.R
     (part,) = rng.choices(closed, list(map(len, closed)))
     spelt = {at: pieces.of_macros.get(ids[at], (ids[at],)) for at in part}
     texts = pieces.piece_texts(ids[part.start : part.stop])
-    if _is_record(texts) and not any(b"[" in text for text in texts):
+    if not _may_run_away(texts, len(part)):
         return example
     n_copied = min(MAX_COPIED_TOKENS, _MAX_GROWTH * len(part))
 
@@ -107,6 +109,16 @@ class _Syntax:
         except (ValueError, RecursionError):
             return False, b"".join(SYNTAX.findall(text))
         return True, b""
+
+
+def _may_run_away(texts: list[bytes], n_tokens: int) -> bool:
+    """A record, as most tool calls are, repeats itself and its prompt by design, and only a list in it has no end.
+
+    Prose with few macros loops no sooner than it does in a plain fine-tune.
+    """
+    if _is_record(texts):
+        return any(b"[" in text for text in texts)
+    return len(texts) - n_tokens >= _MIN_SAVED_SHARE * len(texts)
 
 
 def _is_record(texts: list[bytes]) -> bool:
