@@ -17,6 +17,6 @@ def test_a_model_that_rewords_the_prose_may_save_less_or_more_than_the_data_does
     assert 0 < least < 0.2 < most < 1
 
 
-def test_answers_that_are_trained_on_as_given_save_what_was_measured():
-    assert trained_saving({"prose": 0.6, "copied values": 0.4}, own_answers=False) == [0.2, 0.2]
-    assert trained_saving({"copied values": 1.0}) == [0.2, 0.2]
+def test_answers_that_are_trained_on_as_given_save_about_what_was_measured():
+    assert trained_saving({"prose": 0.6, "copied values": 0.4}, own_answers=False) == [0.16, 0.24]
+    assert trained_saving({"copied values": 1.0}) == [0.16, 0.24]

@@ -30,6 +30,9 @@ _ENOUGH_EXAMPLES = 10
 _MOST_FUSED_IN_TRAINING = 0.75
 # A model that gets most answers wrong leaves few to learn from. On word problems it kept five sixths of the saving.
 _LEAST_KEPT_IN_TRAINING = 0.75
+# The saving is counted on few examples, and on answers that a model does not write exactly. Trained on JSON and on
+# tool calls, models came within two points of it. This is twice that.
+_MARGIN = 0.04
 _MORE_EXAMPLES = "add examples, since a phrase becomes a token once {least} of them have it"
 _STEPS = {
     "prose": _MORE_EXAMPLES,
@@ -102,10 +105,10 @@ def advise(report: Report, min_examples: int) -> sections.Route | None:
     use = "Use the callback, or `vocabx adapt`." if is_worthwhile else "That is too little to pay for a new vocabulary."
     parts = ", ".join(f"{share:.0%} {part}" for part, share in remaining.items() if share >= 0.005)
     lines = [f"The answers take {max(saved, 0):.0%} fewer tokens. {use}", f"The tokens that are left are {parts}."]
-    least = most = saved
+    least, most = saved - _MARGIN, min(saved + _MARGIN, 1)
     if remaining.get("prose", 0) >= _WORTHWHILE and report.options.get("own_answers") is not False:
         least = max(saved, 0) * _LEAST_KEPT_IN_TRAINING
-        most += (1 - saved) * remaining["prose"] * _MOST_FUSED_IN_TRAINING
+        most = saved + (1 - saved) * remaining["prose"] * _MOST_FUSED_IN_TRAINING
         lines[0] += f" Trained on its own wording, a model would save an estimated {least:.0%} to {most:.0%}."
 
     steps = [step for part in remaining if (step := _STEPS.get(part)) and remaining[part] >= _WORTHWHILE]
