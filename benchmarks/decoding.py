@@ -2,6 +2,7 @@
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
+from transformers import Cache
 
 from benchmarks.measures import Answer
 
@@ -31,16 +32,16 @@ def _decode(model, tokenizer, prompts, max_characters, temperature):
     ids = pad_sequence([torch.tensor(prompt) for prompt in prompts], True, -1, "left").to(model.device)
     mask = (ids >= 0).long()
     ids = ids.clamp(min=0)
-    cache = None
+    caches = {}
     written = [[] for _ in prompts]
     n_characters = [0] * len(prompts)
     unfinished = list(range(len(prompts)))
     while unfinished and mask.shape[1] <= model.config.max_position_embeddings:
         positions = (mask.cumsum(dim=1) - 1).clamp(min=0)[:, -ids.shape[1] :]
-        output = model(
-            ids, attention_mask=mask, position_ids=positions, past_key_values=cache, use_cache=True, logits_to_keep=1
-        )
-        cache = output.past_key_values
+        output = model(ids, attention_mask=mask, position_ids=positions, use_cache=True, logits_to_keep=1, **caches)
+        # Its name differs between releases.
+        caches = {name: each for name, each in output.items() if isinstance(each, Cache)}
+        (cache,) = caches.values()
         chosen = _choose(output.logits[:, -1].float(), temperature)
         kept_rows = []
         for row, (i, token) in enumerate(zip(unfinished, chosen.tolist(), strict=True)):
