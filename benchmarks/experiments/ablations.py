@@ -24,7 +24,7 @@ def changed(runs, **options):
 ROWS = [
     *changed([PYTHIA_INTENTS], disabled_rules=("copied_values",)),
     *changed([PYTHIA_GRADER], disabled_rules=("word_edges",)),
-    *changed([PYTHIA_GRADER, PYTHIA_INTENTS], disabled_rules=("varying_prompts",)),
+    *changed([PYTHIA_GRADER], disabled_rules=("varying_prompts",)),
     *changed([GRADER, REPLIES, INTENTS], disabled_steps=("loops",)),
     *changed([INTENTS, TOOL_CALLS], own_answers=True),
 ]

@@ -3,6 +3,7 @@
 import functools
 import json
 import random
+import re
 from unittest import mock
 
 import pytest
@@ -18,7 +19,7 @@ from vocabx_hf.measure.generation import generate
 from vocabx_hf.tokenizer.pieces import Pieces, without_macros
 from vocabx_hf.training.labels import labelled_ids
 from vocabx_hf.training.token_dropout.batches import BatchResplitter, example_spans
-from vocabx_hf.training.token_dropout.loops import MAX_COPIED_TOKENS, with_loop
+from vocabx_hf.training.token_dropout.loops import MAX_COPIED_TOKENS, SYNTAX, with_loop
 from vocabx_hf.training.token_dropout.sequences import Resplit, Resplitter
 
 
@@ -83,6 +84,19 @@ def test_only_a_list_or_fused_prose_loops(answer, loops):
     assert any(each.ids != ids for each in looped) == loops
 
 
+def test_no_loop_of_a_record_repeats_a_part_of_a_value_or_cuts_one_short():
+    tokenizer, pieces = adapted("qwen")
+    towns = ["Wells", "Hull", "Ayr"]
+    ids, labels = encoded(tokenizer, toys.chat("Go.", json.dumps({"on": [{"a": town} for town in towns]})))
+    start = answer_start(labels)
+    looped = [with_loop(unchanged(ids, labels), start, pieces, random.Random(seed)) for seed in range(30)]
+    assert any(new.ids != ids for new in looped)
+    for new in looped:
+        assert set(re.findall(r'"a": "([^"]*)"', tokenizer.decode(new.ids))) == set(towns)
+        ways_out = [at for at in range(start, len(new.ids)) if new.labels[at] not in (-100, new.ids[at])]
+        assert all(SYNTAX.search(pieces.bytes_of(new.ids[at])) for at in ways_out)
+
+
 def test_a_thought_and_its_reply_both_loop_and_a_text_that_was_cut_short_does_not():
     tokenizer, pieces = adapted("qwen")
     macro = max(pieces.of_macros, key=lambda i: len(pieces.of_macros[i]))
@@ -134,8 +148,10 @@ def test_no_way_out_of_a_loop_breaks_json(seed):
     answer = json.dumps({"items": items, "note": FUSED * rng.randrange(3)})
     ids, labels = encoded(tokenizer, toys.chat("Go.", answer))
     start, end = answer_start(labels), ids.index(tokenizer.eos_token_id, answer_start(labels))
-    new = with_loop(unchanged(ids, labels), start, pieces, rng)
-    assume(new.ids != ids)
+    # These keys are no macros, so few stretches are whole entries.
+    tries = (with_loop(unchanged(ids, labels), start, pieces, rng) for _ in range(20))
+    new = next((each for each in tries if each.ids != ids), None)
+    assume(new)
     json.loads(tokenizer.decode(new.ids[start : end + len(new.ids) - len(ids)]))
     first_copy = next(at for at, source in enumerate(new.sources) if source != at)
     for at in range(first_copy, first_copy + len(new.ids) - len(ids)):

@@ -53,13 +53,19 @@ def with_loop(example: Resplit, answer_start: int, pieces: Pieces, rng: random.R
     if not _may_run_away(texts, len(part)):
         return example
     n_copied = min(MAX_COPIED_TOKENS, _MAX_GROWTH * len(part))
+    # A record runs away by whole entries. A loop that began or ended inside a value would teach it to cut values short.
+    is_record = _is_record(texts)
+    marks = {at for at in part if SYNTAX.search(pieces.bytes_of(ids[at]))}
 
     # There is room for two copies or more. No stretch holds the part's first token, which opens it.
     stretches = [
         (first, end)
         for end in range(part.start + 2, part.stop + 1)
         for first in range(max(part.start + 1, end - n_copied // 2), end)
+        if not is_record or {first, end} <= marks
     ]
+    if not stretches:
+        return example
     # A real loop comes back to a word, and goes on from it as it did the first time.
     natural = [(first, end) for first, end in stretches if spelt[first - 1][-1] == spelt[end - 1][-1]]
     preferred = natural if natural and rng.random() < 0.5 else stretches
@@ -77,7 +83,9 @@ def with_loop(example: Resplit, answer_start: int, pieces: Pieces, rng: random.R
     length = end - first
     n_copies = n_copied // length
     copies, closing = stretch * n_copies, labels[part[-1]]
-    late_places = range(max(length, _MIN_LOOP_TOKENS), len(copies))
+    late_places = list(range(max(length, _MIN_LOOP_TOKENS), len(copies)))
+    if is_record:  # It is closed only between two entries.
+        late_places = [at for at in late_places if copies[at] == stretch[0]]
     ways_out = {at: closing for at in late_places if syntax.holds_for([*before, *copies[:at], closing])}
     ways_out |= dict.fromkeys(range(length, n_copies * length, length), labels[end])
     n_labels = min(len(ways_out), len(texts) // _PIECES_A_LABEL)
