@@ -14,6 +14,7 @@ from __future__ import annotations
 import json
 import random
 import re
+from collections.abc import Collection
 from itertools import groupby
 
 from vocabx_hf.tokenizer.pieces import Pieces
@@ -43,70 +44,94 @@ _N_TRIES = 20
 
 def with_loop(example: Resplit, answer_start: int, pieces: Pieces, rng: random.Random) -> Resplit:
     """The example with a stretch of its last answer repeated, or as it is if the answer has no place for that."""
-    ids, labels, sources = example
     closed = _closed_parts(example, answer_start, pieces)
     if not closed:
         return example
-    (part,) = rng.choices(closed, list(map(len, closed)))
-    spelt = {at: pieces.of_macros.get(ids[at], (ids[at],)) for at in part}
-    texts = pieces.piece_texts(ids[part.start : part.stop])
-    if not _may_run_away(texts, len(part)):
-        return example
-    n_copied = min(MAX_COPIED_TOKENS, _MAX_GROWTH * len(part))
-    # A record runs away by whole entries. A loop that began or ended inside a value would teach it to cut values short.
-    is_record = _is_record(texts)
-    marks = {at for at in part if SYNTAX.search(pieces.bytes_of(ids[at]))}
-
-    # There is room for two copies or more. No stretch holds the part's first token, which opens it.
-    stretches = [
-        (first, end)
-        for end in range(part.start + 2, part.stop + 1)
-        for first in range(max(part.start + 1, end - n_copied // 2), end)
-        if not is_record or {first, end} <= marks
-    ]
-    if not stretches:
-        return example
-    # A real loop comes back to a word, and goes on from it as it did the first time.
-    natural = [(first, end) for first, end in stretches if spelt[first - 1][-1] == spelt[end - 1][-1]]
-    preferred = natural if natural and rng.random() < 0.5 else stretches
-    syntax = _Syntax(ids[part.start : part.stop], pieces)
-    for first, end in rng.choices(preferred, k=_N_TRIES):
-        before, stretch = ids[part.start : end], ids[first:end]
-        # Where the answer itself goes on with the stretch, there is no way out to learn.
-        has_way_out = labels[end] not in (labels[first], -100)
-        # A stretch with one quotation mark would pass at an even number of copies.
-        if has_way_out and all(syntax.holds_for(before + n * stretch + ids[end : part.stop]) for n in (1, 2)):
-            break
-    else:
+    (places,) = rng.choices(closed, list(map(len, closed)))
+    part = _Part(example, places, pieces)
+    stretch = part.chosen_stretch(rng) if part.may_run_away else None
+    if not stretch:
         return example
 
-    length = end - first
-    n_copies = n_copied // length
-    copies, closing = stretch * n_copies, labels[part[-1]]
-    late_places = list(range(max(length, _MIN_LOOP_TOKENS), len(copies)))
-    if is_record:  # It is closed only between two entries.
-        late_places = [at for at in late_places if copies[at] == stretch[0]]
-    ways_out = {at: closing for at in late_places if syntax.holds_for([*before, *copies[:at], closing])}
-    ways_out |= dict.fromkeys(range(length, n_copies * length, length), labels[end])
-    n_labels = min(len(ways_out), len(texts) // _PIECES_A_LABEL)
-    learnt = dict(rng.sample(list(ways_out.items()), n_labels))
-    learnt[0] = labels[end]  # Nothing is repeated yet, and this is the answer's own label.
-    looped = [learnt.get(at, -100) for at in range(n_copies * length)]
+    ids, labels, sources = example
+    first, end = stretch
+    n_copies = part.n_copied // (end - first)
     return Resplit(
-        ids[:end] + copies + ids[end:],
-        labels[:end] + looped + labels[end:],
+        ids[:end] + ids[first:end] * n_copies + ids[end:],
+        labels[:end] + part.labels_of_copies(first, end, n_copies, rng) + labels[end:],
         sources[:end] + sources[first:end] * n_copies + sources[end:],
     )
 
 
-class _Syntax:
-    """What a way out of a loop must keep of an answer: it is JSON if that was, and it closes what it opens."""
+class _Part:
+    """The text of an answer between two special tokens, in which a loop is made."""
 
-    def __init__(self, ids: list[int], pieces: Pieces) -> None:
-        self._pieces = pieces
-        self._form = self._form_of(ids)
+    def __init__(self, example: Resplit, places: range, pieces: Pieces) -> None:
+        self._ids, self._labels, _ = example
+        self._places, self._pieces = places, pieces
+        self._texts = pieces.piece_texts(self._ids[places.start : places.stop])
+        self._is_record = _is_record(self._texts)
+        self._form = self._form_of(self._ids[places.start : places.stop])
+        self.n_copied = min(MAX_COPIED_TOKENS, _MAX_GROWTH * len(places))
 
-    def holds_for(self, ids: list[int]) -> bool:
+    @property
+    def may_run_away(self) -> bool:
+        """A record, as most tool calls are, repeats itself and its prompt by design, and only a list in it has no end.
+
+        Prose with few macros loops no sooner than it does in a plain fine-tune.
+        """
+        if self._is_record:
+            return any(b"[" in text for text in self._texts)
+        return len(self._texts) - len(self._places) >= _MIN_SAVED_SHARE * len(self._texts)
+
+    def chosen_stretch(self, rng: random.Random) -> tuple[int, int] | None:
+        """The first place and the end of a stretch that can be repeated, if one is found."""
+        edges = self._edges()
+        # There is room for two copies or more.
+        stretches = [(first, end) for end in edges for first in range(end - self.n_copied // 2, end) if first in edges]
+        if not stretches:
+            return None
+        # A real loop comes back to a word, and goes on from it as it did the first time.
+        natural = [(first, end) for first, end in stretches if self._piece_before(first) == self._piece_before(end)]
+        preferred = natural if natural and rng.random() < 0.5 else stretches
+        tried = rng.choices(preferred, k=_N_TRIES)
+        return next((stretch for stretch in tried if self._can_repeat(*stretch)), None)
+
+    def labels_of_copies(self, first: int, end: int, n_copies: int, rng: random.Random) -> list[int]:
+        """Some of the ways out of the loop. The other places are not learnt."""
+        before, copies = self._ids[self._places.start : end], self._ids[first:end] * n_copies
+        length, going_on, closing = end - first, self._labels[end], self._labels[self._places[-1]]
+        late_places = list(range(max(length, _MIN_LOOP_TOKENS), len(copies)))
+        if self._is_record:  # It is closed only between two entries.
+            late_places = [at for at in late_places if copies[at] == copies[0]]
+        ways_out = {at: closing for at in late_places if self._keeps_syntax([*before, *copies[:at], closing])}
+        ways_out |= dict.fromkeys(range(length, len(copies), length), going_on)
+        n_labels = min(len(ways_out), len(self._texts) // _PIECES_A_LABEL)
+        learnt = dict(rng.sample(list(ways_out.items()), n_labels))
+        learnt[0] = going_on  # Nothing is repeated yet, and this is the answer's own label.
+        return [learnt.get(at, -100) for at in range(len(copies))]
+
+    def _edges(self) -> Collection[int]:
+        """Where a stretch may begin and end, in order. None holds the part's first token, which opens it."""
+        if not self._is_record:
+            return range(self._places.start + 1, self._places.stop + 1)
+        # A record runs away by whole entries. A loop with an edge inside a value would teach it to cut values short.
+        return [at for at in self._places[1:] if SYNTAX.search(self._pieces.bytes_of(self._ids[at]))]
+
+    def _piece_before(self, at: int) -> int:
+        token = self._ids[at - 1]
+        return self._pieces.of_macros.get(token, (token,))[-1]
+
+    def _can_repeat(self, first: int, end: int) -> bool:
+        # Where the answer itself goes on with the stretch, there is no way out to learn.
+        if self._labels[end] in (self._labels[first], -100):
+            return False
+        before, after = self._ids[self._places.start : end], self._ids[end : self._places.stop]
+        # A stretch with one quotation mark would pass at an even number of copies.
+        return all(self._keeps_syntax(before + n * self._ids[first:end] + after) for n in (1, 2))
+
+    def _keeps_syntax(self, ids: list[int]) -> bool:
+        """Whether these tokens are JSON if the part was, and close what it opens."""
         return self._form_of(ids) == self._form
 
     def _form_of(self, ids: list[int]) -> tuple[bool, bytes]:
@@ -117,16 +142,6 @@ class _Syntax:
         except (ValueError, RecursionError):
             return False, b"".join(SYNTAX.findall(text))
         return True, b""
-
-
-def _may_run_away(texts: list[bytes], n_tokens: int) -> bool:
-    """A record, as most tool calls are, repeats itself and its prompt by design, and only a list in it has no end.
-
-    Prose with few macros loops no sooner than it does in a plain fine-tune.
-    """
-    if _is_record(texts):
-        return any(b"[" in text for text in texts)
-    return len(texts) - n_tokens >= _MIN_SAVED_SHARE * len(texts)
 
 
 def _is_record(texts: list[bytes]) -> bool:
