@@ -48,7 +48,7 @@ ROWS = [
     Row(Run("smollm2_1.7b", "stress_causes", 800, 1, 3e-4, lora=True), min_saving=60, n_tests=300),
     Row(Run("smollm2", "word_problems", 1934, 1, 3e-4), min_saving=25),
     Row(TOOL_CALLS, min_saving=43, n_tests=500),
-    Row(INTENTS, min_saving=65),
+    Row(INTENTS, min_saving=65, n_seeds=2),
 ]
 WRITING = {
     "Repeats": "repeats",

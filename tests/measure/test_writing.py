@@ -26,6 +26,7 @@ def test_a_phrase_said_twice_is_found_in_any_script_and_a_word_or_two_is_not(sou
         ('{"reply": "Done.\\nThanks, Maria"}', "", {"Maria"}),
         ("Steps:\n- Open it\n2. Call IKEA", "2", {"IKEA"}),
         ("That is $1,200.00 at 6pm, for 12.", "1200 at 06 pm, for 120", {"12"}),
+        ("Write to ana@x.org or bo@x.org, or see https://x.org/help.", "Ana@x.org", {"bo@x.org", "https://x.org/help"}),
         ("Rooms 101 and 102", "[101,102]", set()),
         ("退款300元，订单٤٢", "42", {"300"}),
     ],

@@ -90,3 +90,13 @@ def test_on_given_answers_phrases_that_start_alike_do_not_fuse():
     answers = [prose(generator, *["in a", "in the"] * 4) + " we said so." for _ in range(120)]
     new = trained_on(answers, own_answers=False)
     assert [split_text(new, f"x {phrase} x")[1] for phrase in ("in a", "in the")] == [" in", " in"]
+
+
+def test_on_given_answers_a_word_of_escaped_letters_fuses_and_a_phrase_does_not():
+    generator = random.Random(0)
+    words = ["заказ", "уже", "пути", "завтра", "платёж", "банком", "снова", "позже"]
+    answers = [json.dumps({"why": " ".join(generator.choices(words, k=12)) + "."}) for _ in range(120)]
+    new = trained_on(answers, own_answers=False)
+    pieces = [piece for answer in answers for piece in split_text(new, answer)]
+    assert len(pieces) < 4 * 12 * len(answers)  # Without macros, each letter takes several.
+    assert not [piece for piece in pieces if regex.search(r"\\u\w{4} \\u", piece)]

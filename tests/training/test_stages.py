@@ -202,6 +202,53 @@ def test_a_users_own_model_beside_the_output_stays(base_folder, tmp_path):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["out", "out-control", "out-control-2", "out-vocabx"]
 
 
+def test_a_run_that_starts_from_an_earlier_control_leaves_it_alone(trained, vocabx, tmp_path):
+    start = shutil.copytree(trained[0].with_name("out-control"), tmp_path / "out-control")
+    before, data = toys.contents(start), toys.write_examples(tmp_path / "train.jsonl", requests(40, 2))
+    vocabx("adapt", "--model", start, "--data", data, "-o", tmp_path / "out", "--epochs", 1)
+    assert toys.contents(start) == before
+    assert_valid(tmp_path / "out-control-2")
+
+
+def test_a_worse_model_names_the_control_to_serve(tmp_path, monkeypatch, caplog):
+    compare = running.compare
+    monkeypatch.setattr(running, "compare", lambda *arguments: compare(*arguments) | {"verdict": "worse"})
+    make(tmp_path / "out", ROWS[:40]).train()
+    assert f"Serve {tmp_path / 'out-control'} in its place." in caplog.text
+    assert "stage 1 of 2" in caplog.text and "stage 2 of 2" in caplog.text
+
+
+def test_more_prompts_get_the_datas_system_prompt_and_leave_the_evaluation_unseen(tmp_path):
+    def with_system(rows):
+        return [{"messages": [{"role": "system", "content": "Explain."}, *row["messages"]]} for row in rows]
+
+    evaluation, logs = requests(20, 1), [f"9{i:03} file" for i in range(10)]
+    options = {"prompts": logs + [row["messages"][0]["content"] for row in evaluation]}
+    evaluation = Dataset.from_list(with_system(evaluation))
+    trainer = make(tmp_path / "out", with_system(requests(40)), options, eval_dataset=evaluation)
+    answered = running.AnswerRewriter.answered
+    with mock.patch.object(running.AnswerRewriter, "answered", autospec=True, side_effect=answered) as spy:
+        trainer.train()
+    assert [prompt.turn.texts() for prompt in spy.call_args.args[1]] == [["Explain.", log] for log in logs]
+    assert stored_report(str(tmp_path / "out")).evaluation["data"].startswith("20 held-out")
+
+
+@pytest.mark.parametrize("escapes", [False, True])
+@pytest.mark.parametrize(
+    ("words", "joint", "end"),
+    [
+        ("заказ уже в пути и придёт завтра мы проверили ваш платёж он был отклонён банком", " ", "."),
+        ("结构 比较 清晰 论点 缺乏 足够 证据 支持 语言 表达 流畅 自然 结尾 部分 略显 仓促", "", "。"),
+    ],
+    ids=["Russian", "Chinese"],
+)
+def test_prose_takes_two_stages_however_its_json_was_saved(words, joint, end, escapes, tmp_path):
+    rng = random.Random(0)
+    answers = [{"why": joint.join(rng.sample(words.split(), 12)) + end} for _ in range(60)]
+    rows = [toys.chat(f"Essay {i}", json.dumps(each, ensure_ascii=escapes)) for i, each in enumerate(answers)]
+    assert make(tmp_path / "out", rows).vocabx.stages
+
+
 def test_the_scripts_callbacks_and_evaluation_belong_to_the_first_stage(tmp_path):
     best = {"load_best_model_at_end": True, "metric_for_best_model": "loss"}
     settings = {"eval_strategy": "steps", "eval_steps": 2, "save_strategy": "steps", "save_steps": 2, **best}
@@ -312,6 +359,16 @@ def test_examples_that_the_script_took_out_later_are_not_trained_on(tmp_path):
     trainer.train_dataset = trainer.train_dataset.select(range(10))
     with pytest.raises(VocabXError, match="other examples"):
         trainer.train()
+
+
+def test_examples_may_be_shuffled_later_but_not_exchanged(tmp_path):
+    trainer = make(tmp_path / "out", ROWS[:40])
+    given, trainer.train_dataset = trainer.train_dataset, make(tmp_path / "other", ROWS[40:80]).train_dataset
+    with pytest.raises(VocabXError, match="other examples"):
+        trainer.train()
+    trainer.train_dataset = given.shuffle(seed=0)
+    trainer.train()
+    assert_valid(tmp_path / "out")
 
 
 CACHES = {

@@ -26,6 +26,7 @@ _MAX_UNKNOWN_SHARE = 0.5
 _UNIT = regex.compile(rf"(?P<han>\p{{Han}})|(?P<unspaced>{UNSPACED}\p{{M}}*)|(?:(?!{UNSPACED})[\w'’])+")
 _NUMBER = regex.compile(r"\d{1,3}(?:,\d{3})+(?!\d)(?:\.\d+)?|\d+(?:\.\d+)?")
 _CASED_WORD = regex.compile(r"[\p{Lu}\p{Ll}][\p{Lu}\p{Ll}\p{M}]+")
+_ADDRESS = regex.compile(r"(?:(?<![\w.+-])[\w.+-]++@|\bhttps?://|\bwww\.)[!#-&*-;=?-Z_a-z~]*[a-zA-Z0-9]")
 # It is matched backward from a word. Any word may have a capital after these marks.
 _SENTENCE_START = regex.compile(r"(?r)(?:\A|[.!?:\n。！？¿¡\"“«(\[{>|])[^\p{L}\p{N}]*")
 _JSON_ESCAPE = regex.compile(r"\\[nrt]")
@@ -81,10 +82,9 @@ def _phrases(text: str, length: int) -> Iterator[tuple[str, ...]]:
 
 
 def invented_values(text: str, known: str) -> set[str]:
-    """The names and numbers of `text` that `known` lacks, in whatever case or notation.
+    """The names, numbers, and web or e-mail addresses of `text` that `known` lacks, in whatever case or notation.
 
-    A name is a word with a capital that does not just start a sentence. So in a script without capitals, only
-    numbers are found.
+    A name is a word with a capital that does not just start a sentence. So none is found in a script without capitals.
 
     >>> sorted(invented_values("Visit the Azure Spa in Oslo for $1,200.50 or 30.", "oslo, 1200.5"))
     ['30', 'Azure', 'Spa']
@@ -95,7 +95,8 @@ def invented_values(text: str, known: str) -> set[str]:
     # In `1,200`, the comma may also part two numbers.
     known_numbers |= set(map(_value, _NUMBER.findall(known.replace(",", " "))))
     names = {name for name in _names(text) if name.casefold() not in known_words}
-    return names | {number for number in _NUMBER.findall(text) if _value(number) not in known_numbers}
+    addresses = {address for address in _ADDRESS.findall(text) if address.casefold() not in known.casefold()}
+    return names | addresses | {number for number in _NUMBER.findall(text) if _value(number) not in known_numbers}
 
 
 def _names(text: str) -> Iterator[str]:

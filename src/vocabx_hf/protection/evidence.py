@@ -10,6 +10,7 @@ import regex
 from vocabx_hf.corpus.documents import Document
 from vocabx_hf.protection.answer_formats import AnswerFormat, AnswerScanner, Value
 from vocabx_hf.protection.copies import may_be_name
+from vocabx_hf.protection.escapes import unescaped
 from vocabx_hf.protection.pii import private_spans
 from vocabx_hf.report.sections import Kind
 
@@ -34,6 +35,7 @@ _PLAIN_CONTEXT = 4_000
 # What marks a value as private, such as `password:`, stands within this many characters of it.
 _SETTING = 400
 _NUMBER = regex.compile(r"[-+]?[0-9][0-9.,-]{0,30}%?")
+_HAN = regex.compile(r"\p{Han}")
 # A JSON schema's property with an `enum` of two or more.
 _ENUM = regex.compile(r'"([^"\n]{1,80})":\s*\{[^{}]{0,1000}?"enum":\s*\[[^\],]{1,200},')
 _DATE_OR_TIME = regex.compile(
@@ -66,7 +68,7 @@ class Evidence:
         self.by_place[place, value.text] += 1
         if value.text != self.last:
             self.last_other, self.last = self.last, value.text
-        copied = value.text.casefold() in request
+        copied = value.text.casefold() in request or unescaped(value.text).casefold() in request
         if copied and value.text.isdigit():
             copied = bool(regex.search(rf"(?<![0-9]){value.text}(?![0-9])", request))
         # A system prompt may describe the customer. One that lists the options has another of the values too.
@@ -125,7 +127,7 @@ def classify_key(found: Evidence, bare: bool) -> tuple[Kind, str]:
     n_uses = values.total()
     most_uses = _MOSTLY * n_uses
     copied = found.n_copied / n_uses
-    length = sum(len(text) * n for text, n in values.items()) / n_uses
+    length = sum(_width(text) * n for text, n in values.items()) / n_uses
     # Good-Turing: the share of values seen once estimates how often a value will be new.
     novelty = sum(n == 1 for n in values.values()) / n_uses
     n_values_by_place = Counter(place for place, _ in found.by_place)
@@ -166,6 +168,12 @@ def classify_key(found: Evidence, bare: bool) -> tuple[Kind, str]:
     if length <= _SHORT_VALUE and not bare:
         return "copy", f"short values from an open set ({novelty:.0%} seen once), so left as the base splits them"
     return "free", f"open text, {length:.0f} characters on average"
+
+
+def _width(text: str) -> int:
+    """Its length as people read it. A Chinese character says at least as much as two letters."""
+    text = unescaped(text)
+    return len(text) + len(_HAN.findall(text))
 
 
 def are_dates(values: Counter[str]) -> bool:

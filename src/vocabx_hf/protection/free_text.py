@@ -9,6 +9,7 @@ import regex
 from vocabx_hf.corpus.documents import Document, Span
 from vocabx_hf.prices import ROLES
 from vocabx_hf.protection.answer_formats import AnswerScanner
+from vocabx_hf.protection.escapes import unescaped
 from vocabx_hf.tokenizer.patterns import UNSPACED
 
 # JSON's keys and constants, tags, the opening of a code fence, and a label with nothing after it.
@@ -32,7 +33,7 @@ BOILERPLATE_SHARE = 0.9
 def free_spans(documents: Sequence[Document], kinds: Mapping[str, str], scanner: AnswerScanner) -> list[list[Span]]:
     """Each document's free text. `kinds` gives each judged key's kind."""
     least = max(_FIXED_SHARE * len(documents), _MIN_FIXED_EXAMPLES)
-    return _unshared(documents, lambda document: _open_text(document, kinds, scanner), least)
+    return _unshared(documents, lambda document: open_text(document, kinds, scanner), least)
 
 
 def _unshared(documents: Sequence[Document], find: Callable[[Document], Iterable[Span]], n: float) -> list[list[Span]]:
@@ -63,10 +64,11 @@ def is_prose(text: str) -> bool:
     >>> [is_prose(text) for text in ("Anything else?", "a dog on a red sofa", "select a from b where c > 1")]
     [True, True, False]
     """
+    text = unescaped(text)
     return bool(_SENTENCE.search(text) or (_WORDS.search(text) and not _CODE.search(text)))
 
 
-def _open_text(document: Document, kinds: Mapping[str, str], scanner: AnswerScanner) -> Iterator[Span]:
+def open_text(document: Document, kinds: Mapping[str, str], scanner: AnswerScanner) -> Iterator[Span]:
     """The values of free keys, and the lines between values that hold words or numbers."""
     text = document.text
     if document.is_plain and not kinds:

@@ -7,19 +7,17 @@ that the sample lacks, or that shows none of this, only goes without a token.
 A word in lower case is private if the base has no token for it, and it is a name elsewhere or comes from the prompt.
 """
 
-import html
-import json
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 from itertools import filterfalse, pairwise
-from urllib.parse import unquote
 
 import regex
 
 from vocabx_hf.corpus.documents import Document, Span
 from vocabx_hf.prices import GENERATED_ROLES
+from vocabx_hf.protection.escapes import unescaped, unescaped_with_offsets
 from vocabx_hf.protection.free_text import BOILERPLATE_SHARE
 from vocabx_hf.tokenizer.base import BaseBpe
 from vocabx_hf.tokenizer.patterns import UNSPACED
@@ -31,7 +29,6 @@ _STEM_LETTERS = 4
 # So few capitals are an acronym or a tag, such as ORG, and tell nobody's name.
 _ACRONYM_LETTERS = 3
 
-_ESCAPE = regex.compile(r"(?P<json>(?:\\u[dD][89abAB]\w\w)?\\u[0-9a-fA-F]{4}|\\[nrt\\])|&#?\w{2,8};|(?:%[89A-F]\w)+")
 # Georgian's letters count as lower case, and it writes names in them.
 _CASELESS = rf"(?:(?!{UNSPACED})[\p{{Lo}}\p{{Georgian}}][\p{{M}}\p{{Lm}}]*)+"
 _CAPITALISED = r"(?:\p{Lu}\p{M}*){4,}|[\p{Lu}\p{Lt}]\p{M}*\p{Ll}[\p{Ll}\p{M}]*|(?:\p{Lu}\p{M}*(?!\p{Ll})){2,}"
@@ -57,7 +54,7 @@ class NameFilter:
         self._is_ordinary = lru_cache(1 << 16)(self._is_ordinary)  # type: ignore[method-assign]
         copied: Counter[str] = Counter()
         for document in sample:
-            prompt, answer = (_unescaped(_text_of(document, is_written))[0] for is_written in (False, True))
+            prompt, answer = (unescaped(_text_of(document, is_written)) for is_written in (False, True))
             asked = _name_like_words(prompt)
             written = _name_like_words(answer)
             asked_in_lower_case = _lower_case_words(prompt)
@@ -88,8 +85,12 @@ class NameFilter:
         """For a label or a key. Those are often in title case, where that says nothing."""
         return not any(self._spans_in(label, is_label=True))
 
+    def is_base_word(self, word: str) -> bool:
+        """Whether the base has a token for it in lower case."""
+        return self._base.has_word(word.lower())
+
     def _spans_in(self, escaped: str, is_label: bool = False) -> Iterator[Span]:
-        text, offsets = _unescaped(escaped)
+        text, offsets = unescaped_with_offsets(escaped)
         for match in _NAME_LIKE.finditer(text):
             word, (start, end) = match[0], match.span()
             if match["unspaced"]:
@@ -182,28 +183,3 @@ def _folded(word: str) -> str:
     """
     letters = (each for each in unicodedata.normalize("NFKD", word.casefold()) if not unicodedata.combining(each))
     return unicodedata.normalize("NFC", "".join(letters))
-
-
-def _unescaped(text: str) -> tuple[str, Sequence[int]]:
-    r"""The text without the escapes of JSON, HTML and URLs, and where each of its characters, and its end, was.
-
-    >>> _unescaped(r"S\u00f6ren")
-    ('Sören', [0, 1, 7, 8, 9, 10])
-    """
-    parts, offsets, done = [], list[int](), 0
-    for match in _ESCAPE.finditer(text):
-        meant = _meaning(match)
-        parts += [text[done : match.start()], meant]
-        offsets += range(done, match.start())
-        offsets += [match.start() + i * len(match[0]) // len(meant) for i in range(len(meant))]
-        done = match.end()
-    if not parts:
-        return text, range(len(text) + 1)
-    return "".join([*parts, text[done:]]), [*offsets, *range(done, len(text) + 1)]
-
-
-def _meaning(escape: regex.Match[str]) -> str:
-    try:
-        return json.loads(f'"{escape[0]}"') if escape["json"] else unquote(html.unescape(escape[0]))
-    except ValueError:
-        return escape[0]

@@ -197,6 +197,17 @@ class Chat(Example):
         return not self.has_answer or self.messages[-1]["role"] != "assistant"
 
     @property
+    def system_turn(self) -> Message | None:
+        return self.messages[0] if self.messages[0]["role"] in ("system", "developer") else None
+
+    def with_system_turn(self, turn: Message) -> Chat:
+        """As it is, if it has one."""
+        if self.system_turn:
+            return self
+        n_prompt = None if self.n_prompt is None else self.n_prompt + 1
+        return replace(self, messages=[turn, *self.messages], n_prompt=n_prompt)
+
+    @property
     def keywords(self) -> dict[str, Any]:
         """What the chat template is given beside the messages."""
         return {**self.template_keywords, "tools": list(self.tools)} if self.tools else dict(self.template_keywords)

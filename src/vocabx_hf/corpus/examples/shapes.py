@@ -233,9 +233,7 @@ def _with_system(columns: dict[str, Any], chat: Chat) -> Chat:
         if not columns.get(name):
             continue
         (system,) = read_chat([{"role": "system", "content": columns[name]}], name)
-        if chat.messages[0]["role"] not in ("system", "developer"):
-            n_prompt = None if chat.n_prompt is None else chat.n_prompt + 1
-            chat = replace(chat, messages=[system, *chat.messages], n_prompt=n_prompt)
+        chat = chat.with_system_turn(system)
         if chat.messages[0]["content"] == system["content"]:
             del columns[name]
     return chat

@@ -46,7 +46,7 @@ class FirstStage:
         return json.loads(self._record.read_text())["identity"]
 
     def save(self, trainer: AnyTrainer, outputs: Outputs, result: TrainOutput) -> None:
-        control = run_on_main(self._place_for_control)
+        control = run_on_main(lambda: self._place_for_control(unwrapped(trainer.model).name_or_path))
         outputs.export(control)
 
         def record() -> None:
@@ -73,9 +73,11 @@ class FirstStage:
     def forget(self) -> None:
         run_on_main(lambda: shutil.rmtree(self.folder, ignore_errors=True))
 
-    def _place_for_control(self) -> Path:
+    def _place_for_control(self, base: str) -> Path:
+        """An earlier run's control is replaced, unless this run starts from it."""
         places = (beside(self._output, "control" if number == 1 else f"control-{number}") for number in count(1))
-        return next(place for place in places if not holds_trained_model(place) or _stamp_of(place))
+        others = (place for place in places if place.resolve() != Path(base).resolve())
+        return next(place for place in others if not holds_trained_model(place) or _stamp_of(place))
 
 
 def _stamp_of(folder: Path) -> str | None:

@@ -4,9 +4,8 @@ People word one thing in many ways, and a macro must commit to several words at 
 learns a mixture, which greedy decoding turns into repeats or stops short of. A model's greedy answers have one wording
 for each prompt. This is sequence-level distillation (Kim and Rush, 2016).
 
-The model is given each answer's opening, up to its prose. What it writes is taken only if it stops, repeats itself no
-more than the given answer, and has that answer's labels, values, names and numbers, and no others. An example
-with no such answer is left out, since the model has learnt from it already, and it would bring the mixture back.
+The model is given each answer's opening, up to its prose. What it writes is taken only if it stops and is faithful.
+An example with no such answer is left out: the model has learnt from it already, and it would bring the mixture back.
 """
 
 from __future__ import annotations
@@ -20,17 +19,16 @@ from itertools import zip_longest
 from statistics import fmean
 from typing import NamedTuple
 
-from vocabx_hf.corpus.documents import Document
 from vocabx_hf.corpus.examples import Chat, Example
 from vocabx_hf.corpus.examples.messages import calls_of
 from vocabx_hf.errors import VocabXError
 from vocabx_hf.measure.scoring import json_values
-from vocabx_hf.measure.writing import invented_values, n_repeated_phrases, repeats_a_phrase
-from vocabx_hf.protection.answer_formats import BARE
-from vocabx_hf.protection.free_text import free_spans, is_prose
+from vocabx_hf.measure.writing import repeats_a_phrase
+from vocabx_hf.protection.free_text import prose_spans
 from vocabx_hf.protection.keys import Protections
 from vocabx_hf.training.processes import say
 from vocabx_hf.training.stages.answerer import Answerer, Prompt, Written
+from vocabx_hf.training.stages.faithfulness import Faithfulness, as_document
 
 # Each round puts one more label right. The article's grader has five.
 _MAX_ROUNDS = 8
@@ -41,7 +39,6 @@ _SPARE_TOKENS = 16
 _MIN_OWN_SHARE = 1 / 3
 # For data that has prompts alone.
 _DEFAULT_LIMIT = 512
-_FINAL_NUMBER = re.compile(r"(-?\d+(?:[.,]\d+)*)\D{0,24}\Z")
 _ESCAPE = re.compile(r"\\.")
 
 _Label = tuple[str, str | None]
@@ -82,13 +79,6 @@ class OwnAnswers(NamedTuple):
         return " ".join(sentences)
 
 
-class _Value(NamedTuple):
-    key: str
-    text: str | None
-    """None for free text, which may be worded in any way."""
-    start: int
-
-
 @dataclass
 class _Draft:
     """One answer on its way."""
@@ -119,6 +109,7 @@ class AnswerRewriter:
         """`prompts` have no answers. `limit` is the most tokens in one; by default the data says."""
         by_example = [list(map(self._draft, example.turns())) for example in examples]
         drafts = [draft for each in by_example for draft in each]
+        self._faithfulness = Faithfulness(self._protections, ((draft.prompt, draft.reference) for draft in drafts))
         self._find_prose(drafts)
         for draft in drafts:
             draft.labels = self._labels(draft)
@@ -131,6 +122,7 @@ class AnswerRewriter:
             answers = zip(waiting, self._answerer.answer(asked, limit), strict=True)
             waiting = [draft for draft, written in answers if self._needs_another_round(draft, written)]
 
+        self._refuse_missing_names(drafts)
         answered = self.answered(prompts, limit)
         covered = self._covered_labels(drafts)
         self._refuse_curt_answers(drafts, covered)
@@ -168,6 +160,15 @@ class AnswerRewriter:
             if self._survives_template(prompt.turn, text)
         ]
 
+    def _refuse_missing_names(self, drafts: Sequence[_Draft]) -> None:
+        """In a script without capitals. If most answers lack some, those are rare words that the task lets one omit."""
+        has_names = self._faithfulness.has_caseless_names
+        checked = [(draft, has_names(draft.own, draft.prompt, draft.reference)) for draft in drafts if draft.own]
+        lacking = [draft for draft, outcome in checked if outcome is False]
+        if len(lacking) <= sum(outcome is True for _, outcome in checked):
+            for draft in lacking:
+                draft.own = None
+
     def _covered_labels(self, drafts: Sequence[_Draft]) -> set[_Label]:
         """Those that enough of the model's own answers have. The others would be forgotten without the given ones."""
         n_answers, n_own = Counter[_Label](), Counter[_Label]()
@@ -203,7 +204,7 @@ class AnswerRewriter:
 
     def _labels(self, draft: _Draft) -> set[_Label]:
         """The answer's keys, each decision with its value, and one label that all prose has."""
-        values = self._values(draft.reference)
+        values = self._faithfulness.values(draft.reference)
         labels = {(each.key, each.text if self._kinds[each.key] == "decision" else None) for each in values}
         return labels | {_PROSE} if draft.has_prose else labels
 
@@ -228,13 +229,13 @@ class AnswerRewriter:
         return _Draft(turn, question.prompt, question.reference)
 
     def _find_prose(self, drafts: Sequence[_Draft]) -> None:
-        documents = [_as_document(draft.reference) for draft in drafts]
-        for draft, spans in zip(drafts, free_spans(documents, self._kinds, self._protections.scanner), strict=True):
-            draft.has_prose = any(is_prose(draft.reference[start:end]) for start, end in spans)
-            if draft.has_prose:
-                first = min(spans)[0]
+        documents = [as_document(draft.reference) for draft in drafts]
+        for draft, prose in zip(drafts, prose_spans(documents, self._kinds, self._protections.scanner), strict=True):
+            draft.has_prose = bool(prose)
+            if prose:
+                first = min(prose)[0]
                 draft.opening = draft.prefill = draft.reference[:first]
-                leading = (value for value in self._values(draft.reference) if value.start < first)
+                leading = (value for value in self._faithfulness.values(draft.reference) if value.start < first)
                 draft.labels_lead = any(self._kinds[value.key] == "decision" for value in leading)
 
     def _can_answer(self, draft: _Draft) -> bool:
@@ -254,10 +255,11 @@ class AnswerRewriter:
         """Take the answer, refuse it, or put its first wrong value right in a longer prefill."""
         draft.written = written
         text = written.text
-        pairs = zip_longest(self._values(text), self._values(draft.reference))
+        pairs = zip_longest(self._faithfulness.values(text), self._faithfulness.values(draft.reference))
         ours, true = next((pair for pair in pairs if not all(pair) or pair[0][:2] != pair[1][:2]), (None, None))
         if not (ours or true):
-            if written.stopped and self._is_faithful(draft, text):
+            is_faithful = written.stopped and self._faithfulness.holds(text, draft.prompt, draft.reference)
+            if is_faithful and self._survives_template(draft.turn, text):
                 draft.own = text
             return False
         if not (draft.labels_lead and ours and true and ours.key == true.key and ours.start >= len(draft.prefill)):
@@ -265,28 +267,6 @@ class AnswerRewriter:
         # The character after the value closes it.
         draft.prefill = text[: ours.start] + draft.reference[true.start :][: len(true.text or "") + 1]
         return True
-
-    def _values(self, text: str) -> list[_Value]:
-        found = [
-            _Value(value.key, None if self._kinds[value.key] == "free" else value.text, value.start)
-            for value in self._protections.scanner.values(_as_document(text))
-            if value.key in self._kinds and value.format is not BARE
-        ]
-        return sorted(found, key=lambda value: value.start)
-
-    def _is_faithful(self, draft: _Draft, text: str) -> bool:
-        reference = draft.reference
-        # A number that ends the answer and is not in the prompt has been worked out.
-        result = [number for number in _FINAL_NUMBER.findall(reference) if invented_values(number, draft.prompt)]
-        return (
-            (json_values(text) is None) == (json_values(reference) is None)
-            and text.count("</think>") == reference.count("</think>")
-            and n_repeated_phrases(text) <= n_repeated_phrases(reference)
-            and not invented_values(text, f"{draft.prompt}\n{reference}")
-            and not invented_values(reference, text)
-            and (not result or _FINAL_NUMBER.findall(text) == result)
-            and self._survives_template(draft.turn, text)
-        )
 
     def _survives_template(self, turn: Example, text: str) -> bool:
         """A template may drop a part of an answer, or refuse it."""
@@ -303,7 +283,3 @@ def _escape_reminder(draft: _Draft) -> Example | None:
     """
     lacking = [match.span() for match in _ESCAPE.finditer(draft.reference) if match[0] not in (draft.own or "")]
     return replace(draft.turn, learnt_spans=lacking) if lacking and json_values(draft.reference) else None
-
-
-def _as_document(answer: str) -> Document:
-    return Document((("assistant", answer),))

@@ -20,6 +20,7 @@ from vocabx_hf.options import VocabXConfig
 from vocabx_hf.protection.answer_formats import AnswerScanner
 from vocabx_hf.protection.free_text import prose_spans
 from vocabx_hf.protection.keys import Protections, find_protections
+from vocabx_hf.protection.names import NameFilter
 from vocabx_hf.registry import CONTROL
 from vocabx_hf.tokenizer.loading import stored_report
 from vocabx_hf.tokenizer.vocabulary import Vocabulary
@@ -134,7 +135,7 @@ def for_given_answers(config: VocabXConfig, examples: Sequence[Example], base: B
 def protections_of(examples: Sequence[Example], base: BaseModel, config: VocabXConfig) -> Protections:
     """What an own answer must keep of the given one, whatever the vocabulary is allowed to fuse."""
     if not examples:
-        return Protections(AnswerScanner(base.bpe.added_pattern))
+        return Protections(AnswerScanner(base.bpe.added_pattern), names=NameFilter([], base.bpe))
     documents = DocumentStore.of(map(Renderer(base.tokenizer).render, examples))
     named = {key: kind for key, kind in config.named_protections.items() if kind != "none"}
     return find_protections(documents, base.bpe, VocabXConfig(protect=named or None))
@@ -149,7 +150,10 @@ def _prose_share(sample: Sequence[Example], base: BaseModel) -> float:
 
 
 def read_prompts(prompts: Any, like: Sequence[Example]) -> list[Example]:
-    """From a file's name, or from strings or rows. A string is a user's turn if the examples `like` are chats."""
+    """From a file's name, or from strings or rows. A string is a user's turn if the examples `like` are chats.
+
+    A prompt with no system prompt gets the one that all of those have, without which it would be another task.
+    """
     if prompts is None:
         return []
     is_chat = any(isinstance(example, Chat) for example in like)
@@ -160,4 +164,8 @@ def read_prompts(prompts: Any, like: Sequence[Example]) -> list[Example]:
         raise VocabXError(f"prompts is a single {type(prompts).__name__}. Pass a list, a data set or a file's name.")
     examples = [parse_example(row, prompts_alone=True).unanswered() for row in rows_of(prompts)]
     bare = [example if isinstance(example, Chat) else {"prompt": example.texts()[0]} for example in examples]
-    return [parse_example(each, chat=is_chat, prompts_alone=True).unanswered() for each in bare]
+    asked = [parse_example(each, chat=is_chat, prompts_alone=True).unanswered() for each in bare]
+    system, *others = [each.system_turn if isinstance(each, Chat) else None for each in like] or [None]
+    if not system or any(other != system for other in others):
+        return asked
+    return [each.with_system_turn(system) if isinstance(each, Chat) else each for each in asked]

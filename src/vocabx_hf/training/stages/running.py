@@ -6,6 +6,7 @@ import gc
 import math
 import os
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -167,7 +168,7 @@ class Stages:
 
     def _check_data_is_as_given(self) -> None:
         before, now = self._swap.before, self._trainer.train_dataset
-        if before and now is not before.prepared and len(now) != len(before.prepared):
+        if before and now is not before.prepared and _tally(now) != _tally(before.prepared):
             raise VocabXError(
                 "trainer.train_dataset has other examples than the trainer was made with, and the second stage would "
                 "train on those. Choose the examples before making the trainer, or pass own_answers=False."
@@ -196,7 +197,7 @@ class Stages:
         max_length = min(plan.max_length or trainer.args.max_length or sys.maxsize, context or sys.maxsize)
         with trainer.accelerator.autocast():
             rewriter = AnswerRewriter(answerer, plan.protections, max_length)
-            own = rewriter.rewrite(examples, list(map(Prompt, plan.prompts)))
+            own = rewriter.rewrite(examples, self._more_prompts(held_out))
             measured = held_out and self._answer_for_verdict(answerer, held_out, max_length)
         say(own.summary)
         self._swap.seen |= SeenPrompts.of(own.examples[len(examples) - own.n_left_out :], Renderer(plan.base.tokenizer))
@@ -218,6 +219,15 @@ class Stages:
         numbers = set(map(id, aside))
         kept = [example for example in plan.examples if id(example) not in numbers]
         return kept, replace(held_out, description="examples that the control trained on", is_unseen=False)
+
+    def _more_prompts(self, held_out: HeldOut | None) -> list[Prompt]:
+        """Less those of the evaluation, which is often drawn from the same logs."""
+        plan = self._plan
+        if not plan.prompts:
+            return []
+        judged = [*plan.evaluation, *(held_out.turns if held_out else ())]
+        reserved = SeenPrompts.of(judged, Renderer(plan.base.tokenizer))
+        return [Prompt(prompt) for prompt in plan.prompts if not reserved.has_prompt(prompt)]
 
     def _answer_for_verdict(self, answerer: Answerer, held_out: HeldOut, max_length: int) -> list[Example]:
         """Returns the turns with the control's answers, on which the saving is measured too."""
@@ -295,6 +305,11 @@ class Stages:
         _release_training_state(trainer)
         with _changed(args, **settings), _changed(handler, callbacks=callbacks), _changed(trainer, state=trainer.state):
             yield
+
+
+def _tally(data_set: Any) -> Counter[int]:
+    """Of its examples' ids, so that a script may still shuffle them or mask their labels."""
+    return Counter(hash(tuple(map(int, row.get("input_ids", ())))) for row in data_set)
 
 
 def _is_needed(callback: Any) -> bool:

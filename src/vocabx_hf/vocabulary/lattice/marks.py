@@ -28,6 +28,7 @@ OPENS_STRING = 1024  # the first of free text that stands in quotes
 MARK_TYPE = np.uint16
 
 _DATE = regex.compile(r"\d{4}-\d\d-\d\d|(?:\d\d? \p{L}{3,9}|\p{L}{3,9} \d\d?,) \d{4}")
+_BETWEEN_ESCAPED_LETTERS = regex.compile(r"(?s)\\u[0-9a-fA-F]{4}(*SKIP)(*FAIL)|.[^\\]*+")
 
 
 @dataclass(frozen=True)
@@ -78,7 +79,10 @@ class SpanTagger:
         return marks
 
     def _given_prose(self, document: Document, free: list[Span]) -> list[Span]:
-        return prose_among(document, free) if document.is_plain or not self.own_answers else []
+        """Without its escaped letters. It takes a macro to make a word of those, and a word is no phrase."""
+        prose = prose_among(document, free) if document.is_plain or not self.own_answers else []
+        text = document.text
+        return [match.span() for span in prose for match in _BETWEEN_ESCAPED_LETTERS.finditer(text, *span)]
 
     def _untouchable(self, document: Document) -> Iterator[tuple[int, int, int]]:
         """(mark, start, end) of the copied and the private text."""

@@ -1,0 +1,86 @@
+"""Only prose may be reworded. Each case has an answer that must be taken, and one that differs in a fact."""
+
+import json
+import random
+
+import pytest
+import toys
+from test_own_answers import OWN, prose, rewrite
+
+N_ROWS = 60
+
+
+def word(i):
+    return "".join(random.Random(i).choices("aeioubdklmnrst", k=8))
+
+
+def han(i, n):
+    return "".join(chr(0x4E00 + each) for each in random.Random(i).sample(range(20_000), n))
+
+
+def thought(text, answer):
+    return f"<think>\n{text}.\n</think>\n\n{answer}"
+
+
+def sum_of(text, i, result):
+    return f"{text}. We take {i + 10} from {2 * i + 20}. {result}"
+
+
+# Each gives an answer from its prose, the number of its row, and whether it is the true one.
+CASES = {
+    "a label after thinking": lambda text, i, true: thought(text, ("yes", "no")[(i + true) % 2]),
+    "a word after thinking": lambda text, i, true: thought(text, word(i + true)),
+    "a call after thinking": lambda text, i, true: thought(text, f'[weather(city="{word(i + true)}")]'),
+    "SQL after thinking": lambda text, i, true: thought(text, f"SELECT {word(i)} FROM t WHERE a {'<>'[true]} b"),
+    "fenced code": lambda text, i, true: f"{text}.\n```\n# {('Drop', 'Keep')[true]} all of the rows.\n{word(i)}()\n```",
+    "code without a fence": lambda text, i, true: f"{text}.\nreturn {('min', 'max')[true]}({word(i)})\nThat is all.",
+    "code in a sentence": lambda text, i, true: f"{text}, so run `{word(i + true)}` for it.",
+    "code in JSON": lambda text, i, true: json.dumps({"how": f"{text}.\nreturn {word(i + true)}()"}),
+    "numbers in a list": lambda text, i, true: json.dumps({"why": text, "box": [i, 500][:: 1 if true else -1]}),
+    "an address": lambda text, i, true: f"{text}, so write to {word(i + true)}@example.com for it.",
+    "a link": lambda text, i, true: f"{text}, so see https://example.com/{word(i + true)} for it.",
+    "a name that starts a sentence": lambda text, i, true: f"{word(i + true).title()} wrote it, {text.lower()}.",
+    "a result that the prompt has": lambda text, i, true: sum_of(text, i, f"It is {i + 10 if true else 2 * i + 20}."),
+    "a sign": lambda text, i, true: sum_of(text, i, f"It falls by {'-' * true}{i + 10} degrees."),
+    "a result far from the end": lambda text, i, true: (
+        f"{text} {300 if true else 700}. She keeps {700 if true else 300} of them for her little brother to play with."
+    ),
+}
+
+
+@pytest.mark.parametrize("is_true", [True, False])
+@pytest.mark.parametrize("case", CASES)
+def test_an_answer_is_taken_only_with_the_datas_facts(case, is_true):
+    given = [CASES[case](prose(i), i, True) for i in range(N_ROWS)]
+    written = [CASES[case](OWN, i, is_true) for i in range(N_ROWS)]
+    rows = [toys.chat(f"She has {2 * i + 20} and gives {i + 10}.", text) for i, text in enumerate(given)]
+    remaining = iter(written)
+    _, answers = rewrite(rows, lambda _: next(remaining))
+    assert [answer for (answer,) in answers] == (written if is_true else given)
+
+
+def test_the_model_is_given_the_code_that_it_then_explains():
+    queries = [f"SELECT {word(i)} FROM t WHERE a > b\n" for i in range(N_ROWS)]
+    rows = [toys.chat(f"Query {i}", f"{query}{prose(i)}.") for i, query in enumerate(queries)]
+    _, answers = rewrite(rows, lambda prefill: f"{prefill.rstrip()}\n{OWN}.")
+    assert answers == [[f"{query}{OWN}."] for query in queries]
+
+
+def test_the_working_of_a_sum_may_be_reworded():
+    rows = [toys.chat(f"Twice {i}?", f"{prose(i)}.\nSo {i} + {i} = {2 * i}\n#### {2 * i}") for i in range(100, 160)]
+    written = (f"{OWN}.\nWe add {i} + {i} = {2 * i} up\n#### {2 * i}" for i in range(100, 160))
+    own, _ = rewrite(rows, lambda _: next(written))
+    assert own.n_own == 60
+
+
+@pytest.mark.parametrize("escapes", [False, True])
+@pytest.mark.parametrize(("n_wrong", "n_taken"), [(10, 50), (50, 60)], ids=["a few lack it", "most lack it"])
+def test_a_copied_name_without_capitals_must_be_kept_if_the_task_keeps_them(n_wrong, n_taken, escapes):
+    def reply(name, text):
+        return json.dumps({"reply": f"{name}，{text}。"}, ensure_ascii=escapes)
+
+    names = [han(i, 3) for i in range(N_ROWS)]
+    rows = [toys.chat(f"我是：{name}", reply(name, han(i + 100, 25))) for i, name in enumerate(names)]
+    written = (reply(han(999, 3) if i < n_wrong else name, han(0.5, 25)) for i, name in enumerate(names))
+    own, _ = rewrite(rows, lambda _: next(written))
+    assert own.n_own == n_taken
