@@ -1,11 +1,13 @@
 """A real vLLM server on the loopback interface. Run with `make test-vllm`."""
 
 import json
+import os
+import subprocess
 
 import pytest
 import toys
 from peft import LoraConfig
-from servers import vllm
+from servers import VLLM_ON_LOOPBACK, vllm
 from trainers import config, sft
 from transformers import AutoTokenizer
 
@@ -165,3 +167,30 @@ def test_two_adapters_on_one_swapped_base_each_give_their_own_answer(model_type,
     flags = ["--enable-lora", "--max-loras", 2, "--max-lora-rank", 64, "--dtype", "bfloat16", "--lora-modules"]
     with vllm(swapped, *flags, *modules) as server:
         assert {name: chat(server, model=name)["message"]["content"] for name in answers} == answers
+
+
+ANSWERING = """
+import json, pathlib, sys
+from transformers import AutoTokenizer
+from vocabx_hf.corpus.examples.shapes import parse_example
+from vocabx_hf.training.stages.answerer import Answerer, Prompt
+
+folder, chat = sys.argv[1], parse_example(json.loads(sys.argv[2]))
+prompts = [Prompt(chat), Prompt(chat, "The parser reads")]
+answerer = Answerer(folder, AutoTokenizer.from_pretrained(folder), "teacher", pathlib.Path(folder, "answers"))
+answerer._loaded = None  # So that transformers cannot stand in.
+pathlib.Path(folder, "written.json").write_text(json.dumps(answerer.answer(prompts, 3) + answerer.answer(prompts, 60)))
+"""
+
+
+def test_a_teacher_answers_on_vllm_after_a_prefill_and_tells_a_cut_answer(tmp_path):
+    tokenizer, answer = toys.tokenizer(), "The parser reads each option in turn, and adds it to a list."
+    rows = [toys.chat(f"Question {i}", answer) for i in range(30)]
+    args = config(tmp_path, max_steps=100, learning_rate=5e-3)
+    control = VocabXCallback(method="none")
+    sft(tiny_model(tokenizer, "llama", False), tokenizer, toys.completions(rows), args, callbacks=[control]).train()
+    command = [os.environ["VOCABX_VLLM_PYTHON"], "-c", ANSWERING, tmp_path, json.dumps(rows[0])]
+    subprocess.run(command, env=os.environ | VLLM_ON_LOOPBACK, check=True)
+    *cut, whole, prefilled = json.loads((tmp_path / "written.json").read_text())
+    assert whole == prefilled == [answer, True]
+    assert [(answer.startswith(text), stopped) for text, stopped in cut] == [(True, False)] * 2

@@ -17,6 +17,8 @@ from trainers import config, sft
 from transformers import AutoModelForImageTextToText, AutoProcessor, Gemma3Config, Gemma3Processor, set_seed
 
 from vocabx_hf import VocabXCallback
+from vocabx_hf.corpus.rendering.render import Renderer
+from vocabx_hf.measure.generation import complete
 from vocabx_hf.publish.verify import assert_valid
 from vocabx_hf.tokenizer.loading import stored_report
 from vocabx_hf.training.labels import Labeller
@@ -112,6 +114,15 @@ def test_a_part_of_an_answer_is_labelled_in_its_place_after_an_image(base):
     first = int((whole >= 0).nonzero()[0])
     assert (part >= 0).nonzero().flatten().tolist() == [first]
     assert part[first] == whole[first]
+
+
+def test_prompts_of_different_lengths_are_answered_together_as_they_are_alone(base):
+    processor, model = AutoProcessor.from_pretrained(base), AutoModelForImageTextToText.from_pretrained(base)
+    rows = [{"images": [example(i)[0]], **toys.chat("Which one? " * (1 + i), "That.", None)} for i in range(4)]
+    questions = list(map(Renderer(processor.tokenizer).question, toys.parsed(rows)))
+    alone = [answer for question in questions for answer in complete(model, processor, [question], 6)]
+    assert complete(model, processor, questions, 6) == alone
+    assert len({answer.text for answer in alone}) > 1
 
 
 def test_prose_about_images_takes_two_stages(base, tmp_path):

@@ -13,7 +13,8 @@ from trainers import config, sft
 from transformers import AutoConfig, AutoModelForImageTextToText, ProcessorMixin, set_seed
 
 from vocabx_hf import VocabXCallback
-from vocabx_hf.measure.generation import generate, generate_from_inputs, left_padded
+from vocabx_hf.corpus.rendering.render import Renderer
+from vocabx_hf.measure.generation import complete, generate, generate_from_inputs, left_padded
 from vocabx_hf.publish.verify import assert_valid
 
 TOKENS = {"image": "image_pad", "video": "video_pad", "vision_start": "vision_start", "vision_end": "vision_end"}
@@ -93,6 +94,21 @@ def test_the_new_rows_train_at_their_own_rate_and_the_export_sees_the_image(mode
     assert not getattr(saved.config.text_config, "mtp_num_hidden_layers", 0)
     inputs = [processor(text=f"{IMAGE}Which?", images=[image(i)], return_tensors="pt") for i in (0, 3)]
     assert not torch.allclose(*(saved(**each).logits[0, -1] for each in inputs), atol=1e-4)
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_vl", "qwen3_5"])
+def test_prompts_with_images_are_answered_in_batches_as_they_are_alone(model_type):
+    processor = make_processor()
+    model, n_rows = make_model(model_type, processor), []
+    for weights in model.parameters():
+        torch.nn.init.normal_(weights, std=0.5)
+    turns = toys.parsed([*map(row, range(10)), toys.chat("And without one?", "None.", None)])
+    questions = list(map(Renderer(processor.tokenizer).question, turns))
+    alone = [answer for question in questions for answer in complete(model, processor, [question], 6)]
+    model.get_output_embeddings().register_forward_pre_hook(lambda _, given: n_rows.append(len(given[0])))
+    assert complete(model, processor, questions, 6) == alone
+    assert len({answer.text for answer in alone}) > 3
+    assert set(n_rows) == {8, 2, 1}
 
 
 @pytest.mark.parametrize("n_shared", [0, 20])

@@ -84,6 +84,26 @@ def test_the_model_writes_its_controls_answers_in_fewer_tokens_and_is_judged_aga
     assert_valid(control)
 
 
+def test_each_turn_of_a_chat_thinks_in_the_models_words_and_ends_in_the_datas_label(tmp_path):
+    def turn(i):
+        topic, label = rng.choice(list(WORDINGS)), rng.choices(["yes", "no"], [3, 1])[0]  # No model can tell which.
+        return toys.chat(f"{i:04} {topic}", f"<think>{rng.choice(WORDINGS[topic])}</think>{label}", None)["messages"]
+
+    def answers(chats):
+        return {each.texts()[-2]: each.texts()[-1] for chat in chats for each in chat.turns()}
+
+    rng = random.Random(0)
+    rows = [{"messages": turn(i) + turn(1000 + i)} for i in range(100)]
+    trainer = make(tmp_path / "out", rows, settings={"max_steps": 100})
+    with mock.patch.object(running, "training_data", side_effect=running.training_data) as spy:
+        trainer.train()
+    given, own = answers(toys.parsed(rows)), answers(spy.call_args.args[0])
+    assert all(text.rpartition(">")[2] == given[asked].rpartition(">")[2] for asked, text in own.items())
+    assert {asked[0] for asked, text in own.items() if text != given[asked]} == {"0", "1"}
+    assert any(text.endswith("no") for text in own.values())
+    assert_valid(tmp_path / "out")
+
+
 def test_the_trainer_is_left_with_its_own_settings_and_the_new_vocabulary(trained):
     folder, trainer, result = trained
     assert (trainer.args.output_dir, trainer.args.learning_rate, trainer.args.max_steps) == (str(folder), 1e-2, 120)

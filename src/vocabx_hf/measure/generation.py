@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
-from functools import partial
 from os.path import commonprefix
 from typing import Any
 
@@ -29,6 +28,8 @@ from vocabx_hf.tokenizer.loading import tokenizer_of
 
 # Beyond about this many rows, a step takes longer in proportion.
 _BATCH_ROWS = 128
+# An image's encoder takes memory that its few tokens do not show. This is a common batch in training, which takes more.
+_BATCH_ROWS_WITH_IMAGES = 8
 # This bounds a batch's cache, which takes 10 GB for a model of 8B parameters. A batch that does not fit is halved.
 _BATCH_TOKENS = 1 << 16
 # Dropping rows copies the cache, so it waits until this share have finished.
@@ -97,33 +98,46 @@ def complete(
     stops = stop_ids(model, tokenizer)
     settings = _SAMPLING if sample else {}
     asked = [tokenizer.encode(each.prompt, add_special_tokens=not each.is_chat, verbose=False) for each in questions]
+    lengths = [
+        _image_inputs(processor, [question])["input_ids"].shape[1] if question.images else len(ids)
+        for question, ids in zip(questions, asked, strict=True)
+    ]
     context = context_length(model) or sys.maxsize
-    longest = max(map(len, asked), default=0)
+    longest = max(lengths, default=0)
     if longest >= context:
         raise VocabXError(f"A prompt has {longest:,} tokens, and the model reads {context:,}. Leave out such examples.")
 
-    written: list[list[int]] = [[] for _ in asked]
-    with_images = [i for i, question in enumerate(questions) if question.images]
-    for i in with_images:
-        inputs = encode_with_images(processor, [questions[i].prompt], [questions[i].images])
-        (written[i],) = generate_from_inputs(model, inputs, stops, limit, **settings)
-        advance(1)
+    def answer(batch: Sequence[int]) -> list[list[int]]:
+        n_tokens = min(limit, context - lengths[batch[-1]])
+        if not questions[batch[0]].images:
+            return generate(model, [asked[i] for i in batch], stops, n_tokens, advance, **settings)
+        inputs = _image_inputs(processor, [questions[i] for i in batch])
+        answers = generate_from_inputs(model, inputs, stops, n_tokens, **settings)
+        advance(len(batch))
+        return answers
 
-    left = sorted((i for i, question in enumerate(questions) if not question.images), key=lambda i: len(asked[i]))
-    batches = []
-    while left:  # The longest go first, so that a lack of memory shows at once.
-        size = min(max(_BATCH_TOKENS // (len(asked[left[-1]]) + limit), 1), _BATCH_ROWS)
-        batches.append(left[-size:])
-        del left[-size:]
-    for batch in batches:
-        n_tokens = min(limit, context - len(asked[batch[-1]]))
-        answer = partial(generate, model, stops=stops, limit=n_tokens, advance=advance, **settings)
-        for i, ids in zip(batch, backing_off(answer, [asked[i] for i in batch]), strict=True):
-            written[i] = ids
+    written: dict[int, list[int]] = {}
+    for has_images, max_rows in ((True, _BATCH_ROWS_WITH_IMAGES), (False, _BATCH_ROWS)):
+        alike = {i: lengths[i] + limit for i, question in enumerate(questions) if bool(question.images) == has_images}
+        for batch in _batches(alike, max_rows):
+            written.update(zip(batch, backing_off(answer, batch), strict=True))
     return [
         Answer("", _text(tokenizer, prompt, ids[:-1] if ids[-1] in stops else ids), ids, ids[-1] in stops)
-        for prompt, ids in zip(asked, written, strict=True)
+        for prompt, (_, ids) in zip(asked, sorted(written.items()), strict=True)
     ]
+
+
+def _batches(n_tokens: Mapping[int, int], max_rows: int) -> Iterator[list[int]]:
+    """The keys, in batches of like length. The longest go first, so that a lack of memory shows at once."""
+    left = sorted(n_tokens, key=n_tokens.__getitem__)
+    while left:
+        size = min(max(_BATCH_TOKENS // n_tokens[left[-1]], 1), max_rows)
+        yield left[-size:]
+        del left[-size:]
+
+
+def _image_inputs(processor: Processor, questions: Sequence[Question]) -> dict[str, Any]:
+    return encode_with_images(processor, [each.prompt for each in questions], [each.images for each in questions])
 
 
 def _text(tokenizer: FastTokenizer, prompt: list[int], ids: list[int]) -> str:

@@ -16,7 +16,7 @@ from vocabx_hf.tokenizer.patterns import UNSPACED
 _MARKUP = regex.compile(
     r'"[^"\n]{1,64}+" ?:|\b(?:true|false|null)\b|</?[\w:=.-]{1,64}+>|```\w*+|^[^:]{1,48}+:\**+\s*+$'
 )
-_SENTENCE = regex.compile(r"\p{L}[\p{M},]* \p{L}[\p{L}\p{M}'’]*+[\"”')]?[.!?।؟](?![^\s\"”\\])|\p{L}[。！？]")
+_SENTENCE = regex.compile(r"\p{L}[\p{M},]* \p{L}[\p{L}\p{M}'’]*+[\"”')]?[.!?।؟](?![^\s\"”\\<])|\p{L}[。！？]")
 _WORDS = regex.compile(rf"\p{{L}}(?:,? [\p{{Ll}}\p{{Lo}}][\p{{L}}\p{{M}}'’]*+){{3}}|{UNSPACED}{{6}}")
 _CODE = regex.compile(r"[=<>*_{}\[\]();|]|\w\.\w")
 _LETTER_OR_DIGIT = regex.compile(r"[\p{L}\p{N}]")
