@@ -7,6 +7,11 @@ import pytest
 import toys
 from test_own_answers import OWN, prose, rewrite
 
+from vocabx_hf import VocabXConfig
+from vocabx_hf.training.stages.faithfulness import Faithfulness
+from vocabx_hf.training.stages.plan import protections_of
+from vocabx_hf.vocabulary.learner import BaseModel
+
 N_ROWS = 60
 
 
@@ -42,6 +47,16 @@ CASES = {
     "a name that starts a sentence": lambda text, i, true: f"{word(i + true).title()} wrote it, {text.lower()}.",
     "a result that the prompt has": lambda text, i, true: sum_of(text, i, f"It is {i + 10 if true else 2 * i + 20}."),
     "a sign": lambda text, i, true: sum_of(text, i, f"It falls by {'-' * true}{i + 10} degrees."),
+    "a sign in Japanese": lambda text, i, true: f"{text}. 答えは{'-' * true}{i + 100}です。",
+    "one of two results": lambda text, i, true: f"{text}. The roots are {'-' * true}3 and {i + 200}.",
+    "a boxed result": lambda text, i, true: (
+        rf"{text}, so it is $\boxed{{{'-' * true}\frac{{3}}{{{i + 200}}}}}$ in all."
+    ),
+    "an option": lambda text, i, true: f"{text}, so {word(i)} {'ABCD'[(i + true) % 4]} {word(-i - 99)} it.",
+    "a comparison": lambda text, i, true: thought(text, f"SELECT {word(i)} FROM t WHERE a * 2 {'<>'[true]}= 100"),
+    "a query in lower case": lambda text, i, true: thought(text, f"select {word(i)} from t order by {'ab'[true]}"),
+    "added code": lambda text, i, true: f"{text}." + "\nrm -rf build" * (not true),
+    "a link after Japanese": lambda text, i, true: f"{text}. 詳しくはhttps://{word(i + true)}.example/a",
     "a result far from the end": lambda text, i, true: (
         f"{text} {300 if true else 700}. She keeps {700 if true else 300} of them for her little brother to play with."
     ),
@@ -57,6 +72,29 @@ def test_an_answer_is_taken_only_with_the_datas_facts(case, is_true):
     remaining = iter(written)
     _, answers = rewrite(rows, lambda _: next(remaining))
     assert [answer for (answer,) in answers] == (written if is_true else given)
+
+
+@pytest.mark.parametrize(
+    ("given", "written"),
+    [
+        ("## What to do\n- Check the plan", "## Next steps\n- Check your plan"),
+        ("1. **Check it** and then go on", "1. **Check it** and then carry on"),
+        ("Use `sort` here, as `sort` is **stable**.[doc3]", "Use the **stable** `sort`.[doc3]"),
+        (r"$2 \times 50 = 100$", r"$50 \times 2 = 100$"),
+        ("Dividing both sides by 4, we get c = 30.", "We divide by 4 and get c = 30."),
+        ("Autre chose ?", "Autre question ?"),
+        ("Lamentamos mucho lo que ha pasado.", "Gracias por decirnos lo que ha pasado."),
+        ("It leaves at 3:30 and costs $77.", "It costs $77 and leaves at 3:30."),
+        ("詳しくはhelp@example.comまで。", "ご質問はhelp@example.comまで。"),
+    ],
+)
+def test_writing_that_is_no_plain_sentence_may_be_reworded_too(given, written):
+    faithful = f"{OWN}.\n{written}"
+    answers = [f"{prose(i)}.\n{given}" if i % 3 else f"Gracias {prose(i)}." for i in range(N_ROWS)]
+    examples = toys.parsed([toys.chat("At 3:30, for $77?", answer) for answer in answers])
+    protections = protections_of(examples, BaseModel.load(toys.tokenizer()), VocabXConfig())
+    faithfulness = Faithfulness(protections, [("At 3:30, for $77?", answer) for answer in answers])
+    assert faithfulness.holds(faithful, "At 3:30, for $77?", answers[1])
 
 
 def test_the_model_is_given_the_code_that_it_then_explains():

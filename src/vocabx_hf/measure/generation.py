@@ -103,16 +103,16 @@ def complete(
         for question, ids in zip(questions, asked, strict=True)
     ]
     context = context_length(model) or sys.maxsize
-    longest = max(lengths, default=0)
+    longest = max(map(len, asked), default=0)
     if longest >= context:
         raise VocabXError(f"A prompt has {longest:,} tokens, and the model reads {context:,}. Leave out such examples.")
 
     def answer(batch: Sequence[int]) -> list[list[int]]:
-        n_tokens = min(limit, context - lengths[batch[-1]])
         if not questions[batch[0]].images:
+            n_tokens = min(limit, context - lengths[batch[-1]])
             return generate(model, [asked[i] for i in batch], stops, n_tokens, advance, **settings)
         inputs = _image_inputs(processor, [questions[i] for i in batch])
-        answers = generate_from_inputs(model, inputs, stops, n_tokens, **settings)
+        answers = generate_from_inputs(model, inputs, stops, limit, **settings)
         advance(len(batch))
         return answers
 

@@ -26,7 +26,9 @@ _MAX_UNKNOWN_SHARE = 0.5
 _UNIT = regex.compile(rf"(?P<han>\p{{Han}})|(?P<unspaced>{UNSPACED}\p{{M}}*)|(?:(?!{UNSPACED})[\w'’])+")
 _NUMBER = regex.compile(r"\d{1,3}(?:,\d{3})+(?!\d)(?:\.\d+)?|\d+(?:\.\d+)?")
 _CASED_WORD = regex.compile(r"[\p{Lu}\p{Ll}][\p{Lu}\p{Ll}\p{M}]+")
-_ADDRESS = regex.compile(r"(?:(?<![\w.+-])[\w.+-]++@|\bhttps?://|\bwww\.)[!#-&*-;=?-Z_a-z~]*[a-zA-Z0-9]")
+_ADDRESS = regex.compile(
+    r"(?a)(?<![\w.+-])(?:[\w.+-]++@|https?://|www\.|[\w-]++\.[a-z]{2,6}/)[!#-&*-;=?-Z_a-z~]*[a-zA-Z0-9]"
+)
 # It is matched backward from a word. Any word may have a capital after these marks.
 _SENTENCE_START = regex.compile(r"(?r)(?:\A|[.!?:\n。！？¿¡\"“«(\[{>|])[^\p{L}\p{N}]*")
 _JSON_ESCAPE = regex.compile(r"\\[nrt]")
@@ -95,7 +97,8 @@ def invented_values(text: str, known: str) -> set[str]:
     # In `1,200`, the comma may also part two numbers.
     known_numbers |= set(map(_value, _NUMBER.findall(known.replace(",", " "))))
     names = {name for name in _names(text) if name.casefold() not in known_words}
-    addresses = {address for address in _ADDRESS.findall(text) if address.casefold() not in known.casefold()}
+    folded = known.casefold()
+    addresses = {address for address in _ADDRESS.findall(text) if address.casefold() not in folded}
     return names | addresses | {number for number in _NUMBER.findall(text) if _value(number) not in known_numbers}
 
 

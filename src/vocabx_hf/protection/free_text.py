@@ -18,7 +18,7 @@ _MARKUP = regex.compile(
 )
 _SENTENCE = regex.compile(r"\p{L}[\p{M},]* \p{L}[\p{L}\p{M}'’]*+[\"”')]?[.!?।؟](?![^\s\"”\\<])|\p{L}[。！？]")
 _WORDS = regex.compile(rf"\p{{L}}(?:,? [\p{{Ll}}\p{{Lo}}][\p{{L}}\p{{M}}'’]*+){{3}}|{UNSPACED}{{6}}")
-_CODE = regex.compile(r"[=<>*_{}\[\]();|]|\w\.\w")
+CODE_MARK = regex.compile(r"[=<>*_{}\[\]();|]|\w\.\w")
 _LETTER_OR_DIGIT = regex.compile(r"[\p{L}\p{N}]")
 # A line that occurs word for word in this share of the examples, and in this many, is part of the format.
 _FIXED_SHARE = 0.5
@@ -65,7 +65,7 @@ def is_prose(text: str) -> bool:
     [True, True, False]
     """
     text = unescaped(text)
-    return bool(_SENTENCE.search(text) or (_WORDS.search(text) and not _CODE.search(text)))
+    return bool(_SENTENCE.search(text) or (_WORDS.search(text) and not CODE_MARK.search(text)))
 
 
 def open_text(document: Document, kinds: Mapping[str, str], scanner: AnswerScanner) -> Iterator[Span]:
