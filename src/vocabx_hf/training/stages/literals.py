@@ -9,7 +9,7 @@ from vocabx_hf.protection.free_text import CODE_MARK, is_prose
 _FENCED = regex.compile(r"(?s)```.*?(?:```|\Z)")
 _INLINE = regex.compile(r"(?<!`)`[^`\n]++`|\\boxed(\{(?:[^{}]++|(?1))*+\})")
 # A vowel that starts a sentence is a word, as `I` is anywhere.
-_LETTER = regex.compile(r"(?<![\p{Lu}\p{Ll}'’.-])(?!I|(?<=\A|[.!?] |[\n\"])[AEOUY] \p{Ll})[A-Z](?![\p{Lu}\p{Ll}'’-])")
+_LETTER = regex.compile(r"(?<![\p{Lu}\p{Ll}'’.-])(?!I|(?<=\A|[.!?:] |[\n\"])[AEOUY] )[A-Z](?!\.?[\p{Lu}\p{Ll}'’-])")
 
 _NUMBER = regex.compile(r"(?:(?<![\p{Lu}\p{Ll}\d)%])[-−]\p{Sc}?)?(?<!\^)\d++(?:[.,/:]\d++)*+")
 _NOTATION = regex.compile(r"\p{Sc}|,(?=\d{3}(?!\d))")
@@ -35,7 +35,7 @@ def code_of(answer: str) -> tuple[list[str], set[str]]:
 def last_letter(answer: str) -> str | None:
     """The last capital that stands alone, as an option's or a seat's does.
 
-    >>> last_letter("I would not pick A, but B. A guess is free."), last_letter("I'm in.")
+    >>> last_letter("I would not pick A, but B. A Delta seat is free."), last_letter("I'm an M.D.")
     ('B', None)
     """
     return next(reversed(_LETTER.findall(answer)), None)
