@@ -11,6 +11,7 @@ from vocabx_hf.corpus.documents import Document
 from vocabx_hf.protection.answer_formats import AnswerFormat, AnswerScanner, Value
 from vocabx_hf.protection.copies import may_be_name
 from vocabx_hf.protection.escapes import unescaped
+from vocabx_hf.protection.free_text import is_prose
 from vocabx_hf.protection.pii import private_spans
 from vocabx_hf.report.sections import Kind
 
@@ -35,7 +36,6 @@ _PLAIN_CONTEXT = 4_000
 # What marks a value as private, such as `password:`, stands within this many characters of it.
 _SETTING = 400
 _NUMBER = regex.compile(r"[-+]?[0-9][0-9.,-]{0,30}%?")
-_HAN = regex.compile(r"\p{Han}")
 # A JSON schema's property with an `enum` of two or more.
 _ENUM = regex.compile(r'"([^"\n]{1,80})":\s*\{[^{}]{0,1000}?"enum":\s*\[[^\],]{1,200},')
 _DATE_OR_TIME = regex.compile(
@@ -127,7 +127,7 @@ def classify_key(found: Evidence, bare: bool) -> tuple[Kind, str]:
     n_uses = values.total()
     most_uses = _MOSTLY * n_uses
     copied = found.n_copied / n_uses
-    length = sum(_width(text) * n for text, n in values.items()) / n_uses
+    length = sum(len(unescaped(text)) * n for text, n in values.items()) / n_uses
     # Good-Turing: the share of values seen once estimates how often a value will be new.
     novelty = sum(n == 1 for n in values.values()) / n_uses
     n_values_by_place = Counter(place for place, _ in found.by_place)
@@ -165,15 +165,10 @@ def classify_key(found: Evidence, bare: bool) -> tuple[Kind, str]:
         return "decision", f"{len(values):,} values in {n_uses:,} uses, {novelty:.0%} of them seen once"
     if found.is_often_copied:
         return "copy", f"{copied:.0%} of its values occur in the prompt"
-    if length <= _SHORT_VALUE and not bare:
+    # A whole sentence may be short, above all in Chinese.
+    if length <= _SHORT_VALUE and not bare and sum(n for text, n in values.items() if is_prose(text)) < most_uses:
         return "copy", f"short values from an open set ({novelty:.0%} seen once), so left as the base splits them"
     return "free", f"open text, {length:.0f} characters on average"
-
-
-def _width(text: str) -> int:
-    """Its length as people read it. A Chinese character says at least as much as two letters."""
-    text = unescaped(text)
-    return len(text) + len(_HAN.findall(text))
 
 
 def are_dates(values: Counter[str]) -> bool:
