@@ -81,4 +81,6 @@ def bench_in_process(monkeypatch):
     """`bench` gives each model a process, which takes longer to start than a tiny model does to answer."""
     from vocabx_hf.measure.backends.local import TransformersBackend
 
-    monkeypatch.setattr("vocabx_hf.measure.backends.Worker", lambda name, engine, _: TransformersBackend(name, engine))
+    monkeypatch.setattr(
+        "vocabx_hf.measure.backends.worker.Worker", lambda name, engine, *_: TransformersBackend(name, engine)
+    )

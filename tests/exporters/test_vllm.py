@@ -3,6 +3,7 @@
 import json
 import os
 import subprocess
+from statistics import mode
 
 import pytest
 import toys
@@ -174,11 +175,12 @@ import json, pathlib, sys
 from transformers import AutoTokenizer
 from vocabx_hf.corpus.examples.shapes import parse_example
 from vocabx_hf.training.stages.answerer import Answerer, Prompt
+from vocabx_hf.training.stages.engines import Engines
 
 folder, chat = sys.argv[1], parse_example(json.loads(sys.argv[2]))
 prompts = [Prompt(chat), Prompt(chat, "The parser reads")]
-answerer = Answerer(folder, AutoTokenizer.from_pretrained(folder), "teacher", pathlib.Path(folder, "answers"))
-answerer._loaded = None  # So that transformers cannot stand in.
+engines = Engines(folder, AutoTokenizer.from_pretrained(folder), backend="vllm")
+answerer = Answerer(engines, "teacher", pathlib.Path(folder, "answers"))
 pathlib.Path(folder, "written.json").write_text(json.dumps(answerer.answer(prompts, 3) + answerer.answer(prompts, 60)))
 """
 
@@ -194,3 +196,38 @@ def test_a_teacher_answers_on_vllm_after_a_prefill_and_tells_a_cut_answer(tmp_pa
     *cut, whole, prefilled = json.loads((tmp_path / "written.json").read_text())
     assert whole == prefilled == [answer, True]
     assert [(answer.startswith(text), stopped) for text, stopped in cut] == [(True, False)] * 2
+
+
+# As most training scripts are written, it has no guard against being imported.
+TWO_STAGES = """
+import json, sys
+from datasets import Dataset
+from trl import SFTConfig, SFTTrainer
+from vocabx_hf import VocabXCallback
+from vocabx_hf.training.stages import engines
+
+base, output, rows = sys.argv[1:]
+engines._MIN_PROMPTS_FOR_VLLM = 1
+engines._on_transformers = None  # So that it cannot stand in.
+args = SFTConfig(
+    output, max_steps=100, learning_rate=5e-3, use_cpu=True, bf16=False, save_strategy="no", report_to="none"
+)
+SFTTrainer(base, args, train_dataset=Dataset.from_list(json.loads(rows)), callbacks=[VocabXCallback()]).train()
+"""
+
+
+def test_a_scripts_control_answers_on_vllm_between_the_two_stages(tmp_path):
+    tokenizer = toys.tokenizer()
+    answer = "The parser reads each option in turn and then adds all of their values to a new list for you."
+    rarer = "Every option is read by the parser before any of the values can be put into your new list."
+    rows = toys.completions([toys.chat(f"Question {i}", answer if i % 4 else rarer) for i in range(100)])
+    for part in (tokenizer, tiny_model(tokenizer, "llama", False)):
+        part.save_pretrained(tmp_path / "base")
+    (script := tmp_path / "train.py").write_text(TWO_STAGES)
+    command = [os.environ["VOCABX_VLLM_PYTHON"], script, tmp_path / "base", tmp_path / "out", json.dumps(rows)]
+    subprocess.run(command, env=os.environ | VLLM_ON_LOOPBACK, check=True)
+    stored = (tmp_path / "out-vocabx" / "own_answers.jsonl").read_text().splitlines()
+    ending = mode(json.loads(line)["answer"] for line in stored)  # What follows its prefill.
+    assert len(ending) > len(rarer) / 2
+    assert answer.endswith(ending) or rarer.endswith(ending)
+    assert len(AutoTokenizer.from_pretrained(tmp_path / "out").tokenize(answer)) < len(tokenizer.tokenize(answer)) / 2

@@ -14,7 +14,7 @@ from vocabx_hf import VocabXCallback, VocabXError, VocabXTokenizerTrainer
 from vocabx_hf.publish.verify import assert_valid
 from vocabx_hf.tokenizer.loading import stored_report
 from vocabx_hf.training.recipes import distill as search
-from vocabx_hf.training.stages import answerer as answers
+from vocabx_hf.training.stages import engines
 
 ROWS = toys.completions(toys.tickets(60))
 REPLIES = {"parser": "The parser reads each option in turn.", "file": "That file holds a list of default values."}
@@ -70,7 +70,7 @@ def test_a_stopped_run_generates_nothing_again_and_a_failed_search_keeps_its_bes
     stored = tmp_path / "out-vocabx" / "own_answers.jsonl"
     assert len(stored.read_text().splitlines()) == 90 * 2 + 10
     stored.write_text(stored.read_text() + '{"key": "cut sh')
-    monkeypatch.delattr(answers, "complete")
+    monkeypatch.delattr(engines, "complete")
     code, _, errors = distill(*flags)
     assert (code, "No vocabulary passed" in errors, "attempt 2 of 2" in caplog.text) == (1, True, True)
     assert "sampled from the teacher" in stored_report(str(tmp_path / "out")).evaluation["data"]

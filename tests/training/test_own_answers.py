@@ -10,7 +10,8 @@ import toys
 from vocabx_hf import VocabXConfig
 from vocabx_hf.corpus.rendering.render import Renderer
 from vocabx_hf.training.labels import tokenize_examples
-from vocabx_hf.training.stages.answerer import Prompt, Written
+from vocabx_hf.training.stages.answerer import Prompt
+from vocabx_hf.training.stages.engines import Written
 from vocabx_hf.training.stages.own_answers import AnswerRewriter
 from vocabx_hf.training.stages.plan import protections_of
 from vocabx_hf.vocabulary.learner import BaseModel

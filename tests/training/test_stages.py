@@ -21,7 +21,7 @@ from vocabx_hf.measure.generation import generate, generate_from_inputs, left_pa
 from vocabx_hf.publish.verify import assert_valid
 from vocabx_hf.tokenizer.loading import stored_report
 from vocabx_hf.tokenizer.manifest import is_adapted
-from vocabx_hf.training.stages import answerer, running
+from vocabx_hf.training.stages import answerer, engines, running
 from vocabx_hf.training.stages.plan import second_stage_steps
 from vocabx_hf.training.token_dropout.backoff import Backoff
 
@@ -190,12 +190,12 @@ def test_a_run_that_is_killed_in_any_stage_resumes_to_the_same_weights_and_answe
             run("out", resume)
 
     monkeypatch.setattr(answerer, "_CHUNK", 16)
-    whole, asked, complete = run("whole"), [], answerer.complete
+    whole, asked, complete = run("whole"), [], engines.complete
     monkeypatch.setattr(
-        answerer, "complete", lambda *a, **k: asked.extend(each.prompt for each in a[2]) or complete(*a, **k)
+        engines, "complete", lambda *a, **k: asked.extend(each.prompt for each in a[2]) or complete(*a, **k)
     )
     killed_at(SFTTrainer, "training_step", 3, resume=False)
-    killed_at(answerer, "_on_transformers", 2)
+    killed_at(engines, "_on_transformers", 2)
     killed_at(SFTTrainer, "training_step", 3)
     assert [path.name for path in (tmp_path / "out-vocabx" / "unfinished").glob("checkpoint-*")] == ["checkpoint-2"]
     torch.testing.assert_close(run("out", resume=True), whole, rtol=0, atol=0)
@@ -355,7 +355,7 @@ def test_a_teacher_stands_in_for_the_first_stage_and_answers_more_prompts(traine
     assert any("holds a list of default values" in token.text for token in report.new_tokens)
     assert report.options["preset"] == "distill" and "trained on" in report.evaluation["data"]
     assert not (tmp_path / "out-control").exists()
-    monkeypatch.delattr(answerer, "complete")
+    monkeypatch.delattr(engines, "complete")
     assert convert("again").fingerprint == report.fingerprint
 
 
@@ -365,7 +365,7 @@ def test_adapt_takes_two_stages_and_goes_on_after_a_kill(vocabx, base_folder, tm
     with monkeypatch.context() as patch:
         patch.setattr(running, "swap_in_trainer", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
         assert vocabx(*words)[0] == 130
-    monkeypatch.delattr(answerer, "complete")
+    monkeypatch.delattr(engines, "complete")
     monkeypatch.delattr(running.Stages, "_train_first_stage")
     _, output, errors = vocabx(*words)
     assert output, errors

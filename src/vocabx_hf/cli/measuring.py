@@ -22,6 +22,11 @@ from vocabx_hf.publish.tables import miscount_warning, serving_table
 from vocabx_hf.report import PASSING, Report, sections
 from vocabx_hf.report.forecast import ServingPrice
 
+_IF_AN_ENGINE_FAILS = (
+    "Both models are held at once. If memory ran out, lower --batch-size or --max-tokens, or serve each on a GPU of "
+    "its own and give --url."
+)
+
 
 @takes_data_reader
 def evaluate(
@@ -99,8 +104,8 @@ def bench(
     as_json: AsJson = False,
 ) -> None:
     """Measure time, cost and quality beside a control, and fit the prices of tokens."""
-    from vocabx_hf.measure.backends import Worker
     from vocabx_hf.measure.backends.server import ServerBackend
+    from vocabx_hf.measure.backends.worker import Worker
     from vocabx_hf.measure.bench import Bench, make_cases
     from vocabx_hf.publish.repair import current_report
     from vocabx_hf.tokenizer.loading import context_of, load_processor, tokenizer_of
@@ -128,7 +133,10 @@ def bench(
             ("control", control, control_url or url, "--control"),
             ("adapted", served_name or str(adapted), url or control_url, "--served-name"),
         ):
-            made = ServerBackend(address, name, key, timeout, flag) if address else Worker(name, engine, workload)
+            if address:
+                made: Any = ServerBackend(address, name, key, timeout, flag)
+            else:
+                made = Worker(name, engine, workload, _IF_AN_ENGINE_FAILS)
             backends[role] = stack.enter_context(closing(made))
         for size in sizes:
             run = Bench(backends, cases, size, requests, repeats, special if engine.backend == "server" else ())

@@ -160,7 +160,8 @@ def distill(
         bool, Option("--plain-prompts", help="Ask a teacher that has a chat template without it.")
     ] = False,
     backend: Annotated[
-        str | None, Option(help="What the teacher answers on: transformers or vllm. Default: vllm if installed.")
+        str | None,
+        Option(help="What the teacher answers on: transformers or vllm. Default: vllm for many prompts, if it runs."),
     ] = None,
     overwrite: flags.Overwrite = False,
     as_json: flags.AsJson = False,

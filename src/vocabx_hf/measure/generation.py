@@ -31,7 +31,7 @@ _BATCH_ROWS = 128
 # An image's encoder takes memory that its few tokens do not show. This is a common batch in training, which takes more.
 _BATCH_ROWS_WITH_IMAGES = 8
 # This bounds a batch's cache, which takes 10 GB for a model of 8B parameters. A batch that does not fit is halved.
-_BATCH_TOKENS = 1 << 16
+BATCH_TOKENS = 1 << 16
 # Dropping rows copies the cache, so it waits until this share have finished.
 _FINISHED_SHARE = 0.25
 # A shorter start in common saves less than the extra step costs.
@@ -131,7 +131,7 @@ def _batches(n_tokens: Mapping[int, int], max_rows: int) -> Iterator[list[int]]:
     """The keys, in batches of like length. The longest go first, so that a lack of memory shows at once."""
     left = sorted(n_tokens, key=n_tokens.__getitem__)
     while left:
-        size = min(max(_BATCH_TOKENS // n_tokens[left[-1]], 1), max_rows)
+        size = min(max(BATCH_TOKENS // n_tokens[left[-1]], 1), max_rows)
         yield left[-size:]
         del left[-size:]
 

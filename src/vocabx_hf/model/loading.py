@@ -38,13 +38,16 @@ def load_model(name: str, dtype: Any, quantisation: dict[str, Any] | None = None
 
 
 def load_for_answering(name: str, device: Any = None) -> Any:
-    """On the best device, in its stored precision unless a CPU would run that slowly."""
-    device = device or best_device()
+    device = str(device or best_device())
+    return load_model(name, dtype_for_answering(name, device), device_map=device).eval()
+
+
+def dtype_for_answering(name: str, device: str) -> str:
+    """The model's stored precision, unless a CPU would run that slowly."""
     config = repo_config(name, "config.json")
-    is_quick = str(device) != "cpu" or (
-        "bfloat16" in (config.get("dtype"), config.get("torch_dtype")) and has_fast_bfloat16()
-    )
-    return load_model(name, "auto" if is_quick else "float32", device_map=str(device)).eval()
+    stored = config.get("dtype") or config.get("torch_dtype") or "auto"
+    is_quick = device != "cpu" or (stored == "bfloat16" and has_fast_bfloat16())
+    return stored if is_quick else "float32"
 
 
 def note_revision(model: Model, revision: str | None) -> None:

@@ -38,12 +38,15 @@ class VllmBackend(LocalBackend):
         if any(request.images for request in workload.requests):
             raise VocabXError("--backend vllm reads no images. Start `vllm serve` on each model, and give --url.")
         super().__init__(name)
+        if workload.dtype != "auto":
+            self.dtype = workload.dtype
         os.environ.update(ENVIRONMENT | os.environ)
         from vllm import LLM
 
         ngram = {"method": "ngram", "num_speculative_tokens": N_SPECULATED_TOKENS, "prompt_lookup_max": MAX_NGRAM}
         n_context = context_length(workload, self.ids_of, getattr(self.config, "max_position_embeddings", None))
-        n_cache_bytes = cache_bytes(self.config, n_context, workload.batch_size, getattr(torch, self.dtype).itemsize)
+        n_cached = min(workload.batch_size, workload.max_cache_tokens // n_context)
+        n_cache_bytes = cache_bytes(self.config, n_context, n_cached, getattr(torch, self.dtype).itemsize)
         self._llm = LLM(
             name,
             dtype=self.dtype,
@@ -71,10 +74,7 @@ class VllmBackend(LocalBackend):
         needed = n_weights * getattr(torch, self.dtype).itemsize + n_cache_bytes
         free, total = torch.cuda.mem_get_info()
         if needed > free:
-            raise VocabXError(
-                f"{name} needs {needed / 1e9:.1f} GB, and {free / 1e9:.1f} GB of the GPU is free. Both models are held "
-                "at once: lower --batch-size or --max-tokens, or serve each on a GPU of its own and give --url."
-            )
+            raise MemoryError(f"it needs {needed / 1e9:.1f} GB, and {free / 1e9:.1f} GB of the GPU is free")
         return needed / total
 
     def run(self, requests: list[Request]) -> Batch:

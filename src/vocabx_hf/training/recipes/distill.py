@@ -31,6 +31,7 @@ from vocabx_hf.tokenizer.loading import context_of, load_tokenizer, reading, rep
 from vocabx_hf.tokenizer.vocabulary import Vocabulary
 from vocabx_hf.training.recipes.adapt import Job, adapt_model, digest_of, would_displace_better
 from vocabx_hf.training.stages.answerer import Answerer, Prompt, identity_of
+from vocabx_hf.training.stages.engines import Engines
 from vocabx_hf.training.stages.own_answers import AnswerRewriter, OwnAnswers
 from vocabx_hf.training.stages.plan import protections_of
 from vocabx_hf.training.stages.running import SECOND_STAGE_RATE
@@ -49,7 +50,7 @@ class Conversion:
     n_attempts: int
     judging: Judging
     backend: str | None = None
-    """What the teacher answers on. By default vLLM, if it is installed."""
+    """What the teacher answers on. By default `Engines` chooses."""
 
 
 def whole_teacher(name: str, output: Path) -> str:
@@ -87,7 +88,7 @@ class Search:
         self._base = base
         self._output, self._work = output, work_folder(output)
         self._identity = identity_of(teacher)
-        self._answerer = Answerer(teacher, base.tokenizer, self._identity, self._work, plan.backend)
+        self._answerer = Answerer(Engines(teacher, base.tokenizer, backend=plan.backend), self._identity, self._work)
 
     def run(self, examples: Sequence[Example], eval_examples: Sequence[Example] | None) -> tuple[Report, Path]:
         """The report and the folder of the first attempt that passes, or else of the best."""
@@ -106,7 +107,7 @@ class Search:
             folder = self._trained(vocabulary, own.training_examples)
             cap = LengthLimit(self._tokenizer, plan.max_new_tokens)
             theirs = self._answerer.answers_to_judge(validation.turns, cap)
-            student = Answerer(str(folder), load_tokenizer(str(folder)), folder.name, self._work)
+            student = Answerer(Engines(str(folder), load_tokenizer(str(folder))), folder.name, self._work)
             ours = student.answers_to_judge(validation.turns, cap)
             result = compare(str(folder), validation, theirs, ours, plan.judging, self._work / ANSWERS_FILE)
             warn(

@@ -5,31 +5,24 @@ from __future__ import annotations
 import hashlib
 import json
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import asdict
 from functools import partial
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
-
-from accelerate.utils import release_memory
-from transformers import set_seed
 
 from vocabx_hf.corpus.examples import Example
 from vocabx_hf.corpus.rendering.render import Question, Renderer
 from vocabx_hf.folders import has_weights
 from vocabx_hf.folders.writing import atomic_write
-from vocabx_hf.hints import Model, Processor
-from vocabx_hf.measure.backends import Engine, Request, Worker, Workload
-from vocabx_hf.measure.generation import LengthLimit, complete, generate_answers
+from vocabx_hf.measure.generation import LengthLimit, generate_answers
 from vocabx_hf.measure.scoring import Answer
-from vocabx_hf.model.head import evaluating
-from vocabx_hf.model.loading import load_for_answering
 from vocabx_hf.progress import counter
 from vocabx_hf.report.digests import digest_of_folder
 from vocabx_hf.tokenizer.loading import repo_file, tokenizer_of
 from vocabx_hf.training.processes import is_first, n_processes, run_on_main, share_out
+from vocabx_hf.training.stages.engines import Engines, StartEngine, Written
 
 # A kill loses at most this many answers of each process.
 _CHUNK = 256
@@ -43,35 +36,23 @@ class Prompt(NamedTuple):
     """Draw 0 is greedy, and the others are sampled."""
 
 
-class Written(NamedTuple):
-    text: str
-    """With the prefill."""
-    stopped: bool
-
-
 class Answerer:
-    """`model` is a loaded one or a name, and `identity` changes with its weights. All processes call it alike."""
+    """`identity` changes with the model's weights. All processes call it alike."""
 
-    def __init__(
-        self, model: Model | str, processor: Processor, identity: str, folder: Path, backend: str | None = None
-    ) -> None:
-        self._model, self._processor, self._folder = model, processor, folder
-        self.tokenizer = tokenizer_of(processor)
+    def __init__(self, engines: Engines, identity: str, folder: Path) -> None:
+        self._engines, self._folder = engines, folder
+        self.tokenizer = tokenizer_of(engines.processor)
         self.renderer = Renderer(self.tokenizer)
         self._identity = identity + str(self.tokenizer.chat_template)
-        # vLLM loads weights of its own, for which a model that is loaded already leaves no room.
-        can_use_vllm = isinstance(model, str) and processor is self.tokenizer and n_processes() == 1
-        self._backend = backend or ("vllm" if can_use_vllm and find_spec("vllm") else "transformers")
         self._file = folder / "own_answers.jsonl"
         self._stored = run_on_main(self._read)
 
     def answer(self, prompts: Sequence[Prompt], limit: int, seed: int = 0) -> list[Written]:
-        """Each in at most `limit` tokens after its prefill."""
+        """Each with its prefill, and in at most `limit` tokens after that."""
         # By the example, since a rendered prompt may hold today's date.
         keys = [self._key(_asked(each.turn), each.prefill, each.draw and (each.draw, seed)) for each in prompts]
-        missing = {key: prompt for key, prompt in zip(keys, prompts, strict=True) if not self._has(key, limit)}
-        if missing:
-            self._generate(missing, limit)
+        by_key = dict(zip(keys, prompts, strict=True))
+        self._engines.run(partial(self._generate_missing, by_key, limit), len(self._missing(by_key, limit)))
         lines = map(self._stored.__getitem__, keys)
         return [
             Written(each.prefill + line["answer"], line["stopped"]) for each, line in zip(prompts, lines, strict=True)
@@ -79,20 +60,31 @@ class Answerer:
 
     def answers_to_judge(self, turns: Sequence[Example], cap: LengthLimit) -> list[Answer]:
         """With their ids, which a verdict counts."""
-        references = [turn.texts() for turn in turns]
-        file = self._folder / f"judged-{self._key(list(map(_asked, turns)), references, cap.n_tokens)}.json"
+        order = sorted(range(len(turns)), key=lambda at: len(str(_asked(turns[at]))))
+        chunks = [[turns[at] for at in order[start : start + _CHUNK]] for start in range(0, len(order), _CHUNK)]
+        files = [self._judged_file(chunk, cap) for chunk in chunks]
 
         def read_or_generate() -> list[Answer]:
-            if not file.exists():
-                with self._loaded() as model:
-                    answers = generate_answers(model, self._processor, turns, cap)
-                atomic_write(file, json.dumps(list(map(asdict, answers))))
-            return [Answer(**stored) for stored in json.loads(file.read_text())]
+            missing = [number for number, file in enumerate(files) if not file.exists()]
+            with self._engines.loaded() if missing else nullcontext() as model:
+                for number in missing:
+                    description = f"Answering for the verdict, part {number + 1} of {len(chunks)}"
+                    answers = generate_answers(model, self._engines.processor, chunks[number], cap, description)
+                    atomic_write(files[number], json.dumps(list(map(asdict, answers))))
+            stored = dict(zip(order, (each for file in files for each in json.loads(file.read_text())), strict=True))
+            return [Answer(**stored[at]) for at in range(len(turns))]
 
         return run_on_main(read_or_generate)
 
+    def _judged_file(self, turns: Sequence[Example], cap: LengthLimit) -> Path:
+        references = [turn.texts() for turn in turns]
+        return self._folder / f"judged-{self._key(list(map(_asked, turns)), references, cap.n_tokens)}.json"
+
     def _key(self, *parts: Any) -> str:
         return hashlib.sha256(repr((self._identity, *parts)).encode()).hexdigest()[:24]
+
+    def _missing(self, prompts: Mapping[str, Prompt], limit: int) -> dict[str, Prompt]:
+        return {key: prompt for key, prompt in prompts.items() if not self._has(key, limit)}
 
     def _has(self, key: str, limit: int) -> bool:
         return key in self._stored and (self._stored[key]["stopped"] or self._stored[key]["limit"] >= limit)
@@ -105,7 +97,8 @@ class Answerer:
             file.truncate(len(whole) + bool(whole))
         return {line["key"]: line for line in map(json.loads, whole.splitlines())}
 
-    def _generate(self, missing: dict[str, Prompt], limit: int) -> None:
+    def _generate_missing(self, prompts: Mapping[str, Prompt], limit: int, start: StartEngine) -> None:
+        missing = self._missing(prompts, limit)
         questions = {key: self._question(prompt) for key, prompt in missing.items()}
         by_length = sorted(missing, key=lambda key: len(questions[key].prompt))
         size, chunks = _CHUNK * n_processes(), []
@@ -115,7 +108,7 @@ class Answerer:
 
         # Each process counts its own share.
         progress = counter("The model is answering its prompts", math.ceil(len(missing) / n_processes()))
-        with self._engine(list(questions.values()), limit) as generate, progress as advance:
+        with start(list(questions.values()), limit) as generate, progress as advance:
             for keys, is_sampled in chunks:
                 seed = int(keys[0][:7], 16) if is_sampled else None
                 written = share_out(partial(generate, seed=seed, advance=advance), [questions[key] for key in keys])
@@ -135,25 +128,6 @@ class Answerer:
             with self._file.open("a", encoding="utf-8") as file:
                 file.write("".join(json.dumps(line) + "\n" for line in lines))
 
-    @contextmanager
-    def _loaded(self) -> Iterator[Model]:
-        held = [load_for_answering(self._model) if isinstance(self._model, str) else self._model]
-        with evaluating(held[0]):
-            yield held[0]
-        held.clear()
-        release_memory()
-
-    @contextmanager
-    def _engine(self, questions: Sequence[Question], limit: int) -> Iterator[Callable[..., list[Written]]]:
-        """Yields a function of the questions, a `seed` that is None for greedy answers, and a counter's `advance`."""
-        if self._backend == "vllm":
-            workload = Workload([Request(*question[:2], limit) for question in questions], _CHUNK)
-            with closing(Worker(self._model, Engine("vllm", prefix_caching=True), workload)) as worker:
-                yield partial(_on_vllm, worker, limit)
-        else:
-            with self._loaded() as model:
-                yield partial(_on_transformers, model, self._processor, limit)
-
 
 def identity_of(model: str) -> str:
     """It changes with the weights: a folder's digest, or a Hub repo's commit."""
@@ -163,29 +137,6 @@ def identity_of(model: str) -> str:
         return str([(path.name, path.stat().st_mtime_ns) for path in sorted(Path(model).iterdir())])
     config = repo_file(model, "config.json")
     return config.parent.name if config else model
-
-
-def _on_vllm(
-    worker: Worker, limit: int, questions: Sequence[Question], seed: int | None, advance: Callable[[int], None]
-) -> list[Written]:
-    requests = [Request(*each[:2], limit, seed=seed and seed + i) for i, each in enumerate(questions)]
-    completions = worker.run(requests).completions
-    advance(len(completions))
-    return [Written(each.text, each.outcome in ("complete", "empty")) for each in completions]
-
-
-def _on_transformers(
-    model: Model,
-    processor: Processor,
-    limit: int,
-    questions: Sequence[Question],
-    seed: int | None,
-    advance: Callable[[int], None],
-) -> list[Written]:
-    if seed is not None:
-        set_seed(seed)
-    answers = complete(model, processor, questions, limit, sample=seed is not None, advance=advance)
-    return [Written(answer.text, answer.stopped) for answer in answers]
 
 
 def _asked(turn: Example) -> Any:

@@ -27,7 +27,8 @@ from vocabx_hf.measure.writing import repeats_a_phrase
 from vocabx_hf.protection.free_text import prose_spans
 from vocabx_hf.protection.keys import Protections
 from vocabx_hf.training.processes import say
-from vocabx_hf.training.stages.answerer import Answerer, Prompt, Written
+from vocabx_hf.training.stages.answerer import Answerer, Prompt
+from vocabx_hf.training.stages.engines import Written
 from vocabx_hf.training.stages.faithfulness import Faithfulness, as_document
 
 # Each round puts one more label right. The article's grader has five.

@@ -42,6 +42,7 @@ from vocabx_hf.training.processes import run_on_main, say
 from vocabx_hf.training.saving.export import Outputs
 from vocabx_hf.training.saving.resume import checkpoint_to_resume, latest_checkpoint, method_of, tokenize_again
 from vocabx_hf.training.stages.answerer import Answerer, Prompt, identity_of
+from vocabx_hf.training.stages.engines import Engines
 from vocabx_hf.training.stages.first_stage import FirstStage
 from vocabx_hf.training.stages.own_answers import AnswerRewriter
 from vocabx_hf.training.stages.plan import Plan, explain_one_stage, for_given_answers, second_stage_steps
@@ -91,7 +92,8 @@ class Stages:
         checkpoint = run_on_main(lambda: latest_checkpoint(self._first.folder))
         if self._examples is None:
             _release_training_state(self._trainer)
-            self._convert(self._trainer.model, self._trainer.processing_class, identity, checkpoint)
+            engines = Engines(self._trainer.model, self._trainer.processing_class, saved=self._control)
+            self._convert(engines, identity, checkpoint)
         with self._on_own_answers(), self._as_second_stage(self._result.global_step):
             fit(checkpoint)
         return self._result
@@ -174,8 +176,8 @@ class Stages:
                 "train on those. Choose the examples before making the trainer, or pass own_answers=False."
             )
 
-    def _teacher(self) -> tuple[Any, Any, str]:
-        """The model or its name, its tokenizer or processor, and its identity."""
+    def _teacher(self) -> tuple[Engines, str]:
+        """With its identity."""
         teacher, processor = self._plan.teacher, self._trainer.processing_class
         is_named = isinstance(teacher, (str, os.PathLike))
         name = os.fspath(teacher) if is_named else unwrapped(teacher).name_or_path
@@ -185,13 +187,13 @@ class Stages:
             own.chat_template = own.chat_template or processor.chat_template
             processor = own
         if is_named:
-            return name, processor, identity_of(name)
-        return teacher, processor, digest(teacher.parameters())
+            return Engines(name, processor), identity_of(name)
+        return Engines(teacher, processor), digest(teacher.parameters())
 
-    def _convert(self, model: Any, processor: Any, identity: str, checkpoint: Path | None) -> None:
+    def _convert(self, engines: Engines, identity: str, checkpoint: Path | None) -> None:
         """Have the control answer, learn the vocabulary from its answers, and swap that in."""
-        trainer, plan = self._trainer, self._plan
-        answerer = Answerer(model, processor, identity, plan.cache or work_folder(plan.output))
+        trainer, plan, model = self._trainer, self._plan, engines.model
+        answerer = Answerer(engines, identity, plan.cache or work_folder(plan.output))
         examples, held_out = self._set_aside()
         context = context_of(model) if isinstance(model, str) else context_length(model)
         max_length = min(plan.max_length or trainer.args.max_length or sys.maxsize, context or sys.maxsize)
