@@ -15,9 +15,10 @@ from trl import SFTTrainer
 
 from benchmarks import measures, models, page, splits, tasks, training
 from benchmarks.__main__ import main
+from benchmarks.analysis import analyze
 from benchmarks.departures import MIN_GAP, departures, widest_gaps
 from benchmarks.experiment import BenchmarkError, Folders, Job
-from benchmarks.experiments import EXPERIMENTS, head, images, runtimes, speed
+from benchmarks.experiments import EXPERIMENTS, accuracy, head, images, runtimes, speed
 from benchmarks.figures import Figures
 from benchmarks.limits import check_limits
 from benchmarks.measures import Answer
@@ -279,6 +280,18 @@ def test_the_pages_tables_are_those_of_the_stored_results():
     text = page.PAGE.read_text(encoding="utf-8")
     assert text == page.with_tables(text, RESULTS), "Run `python -m benchmarks docs`."
     assert len(text.splitlines()) <= 200
+
+
+@pytest.mark.parametrize("row", accuracy.ROWS, ids=lambda row: row.run.name)
+def test_the_range_that_analyze_gave_holds_the_trained_saving(row):
+    results = load_results(RESULTS / "accuracy")
+    least, most = row.expected_saving(results)
+    assert least <= Figures(row.results(results)).saving <= most
+
+
+def test_analyze_gives_a_range_for_a_runs_examples(folders):
+    expected = analyze(TOY_RUN, folders)
+    assert 0 < expected["least"] < expected["most"] <= 100
 
 
 def test_the_page_shows_every_stored_result():

@@ -3,12 +3,13 @@
 from dataclasses import replace
 from typing import NamedTuple
 
+from benchmarks.analysis import analysis_job
 from benchmarks.comparison import Comparison
 from benchmarks.experiment import Experiment
 from benchmarks.figures import SCORE_HEADER, Figures
 from benchmarks.limits import check_limits, limits_cell
 from benchmarks.runs import Run
-from benchmarks.tables import Table, stored
+from benchmarks.tables import NOT_MEASURED, Table, stored
 
 # Where `rates` has searched, a rate is the control's best.
 GRADER = Run("smollm2", "stress_causes", 2400, 1, 3e-4)
@@ -30,6 +31,11 @@ class Row(NamedTuple):
 
     def results(self, results):
         return stored(results, [comparison.name for comparison in self.comparisons()])
+
+    def expected_saving(self, results):
+        """The range that `vocabx analyze` gave, if it has been run."""
+        found = results.get(analysis_job(self.run).name)
+        return found and (found.values["least"], found.values["most"])
 
     def title(self, found):
         return self.run.title + (f", {len(found)} seeds" if len(found) > 1 else "")
@@ -62,14 +68,17 @@ WRITING = {
 
 
 def scores_table(results):
-    table = Table(["Model, task, examples × epochs", *SCORE_HEADER, "chrF", "Fewer tokens", "Required", "Time"])
+    cost_header = ["Fewer tokens", "Estimated", "Required", "Time"]
+    table = Table(["Model, task, examples × epochs", *SCORE_HEADER, "chrF", *cost_header])
     for row in ROWS:
         if found := row.results(results):
             figures = Figures(found)
             n_tests, score, interval = figures.score_cells()
             if "unseen tools" in figures.scores:
                 score += f"; unseen tools {figures.pair_cell('unseen tools')}"
-            costs = [figures.saving_cell(), f"{row.min_saving}%", figures.time_cell()]
+            expected = row.expected_saving(results)
+            estimate = "{:.0f}% to {:.0f}%".format(*expected) if expected else NOT_MEASURED
+            costs = [figures.saving_cell(), estimate, f"{row.min_saving}%", figures.time_cell()]
             table.add(found, row.title(found), n_tests, score, interval, figures.pair_cell("chrF"), *costs)
     return table
 
@@ -87,6 +96,9 @@ def writing_table(results):
 EXPERIMENT = Experiment(
     name="accuracy",
     purpose=__doc__,
-    jobs=[comparison.job for row in ROWS for comparison in row.comparisons()],
+    jobs=[
+        *(comparison.job for row in ROWS for comparison in row.comparisons()),
+        *(analysis_job(row.run) for row in ROWS),
+    ],
     tables={"accuracy": scores_table, "writing": writing_table},
 )
