@@ -11,9 +11,12 @@ from trainers import config, sft
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from vocabx_hf import VocabXCallback, VocabXError, VocabXTokenizerTrainer
+from vocabx_hf.corpus.examples.shapes import parse_example
+from vocabx_hf.corpus.seen import SeenPrompts
 from vocabx_hf.publish.verify import assert_valid
 from vocabx_hf.tokenizer.loading import stored_report
 from vocabx_hf.training.recipes import distill as search
+from vocabx_hf.training.recipes import finetune
 from vocabx_hf.training.stages import engines
 
 ROWS = toys.completions(toys.tickets(60))
@@ -114,3 +117,41 @@ def test_bare_prompts_for_a_teacher_with_a_template_must_say_which_is_meant(dist
     assert "--plain-prompts" in distill("--data", logs)[2]
     assert distill("--data", logs, "--chat", "--epochs", 0.1)[0] == 0
     assert REPLIES["file"] in (tmp_path / "out-vocabx" / "own_answers.jsonl").read_text()
+
+
+def test_a_killed_attempt_goes_on_from_its_checkpoint(distill, monkeypatch):
+    steps, stock = [], finetune._Progress.on_step_end
+
+    def count(callback, args, state, control, **_):
+        steps.append(state.global_step)
+        if steps == [1, 2, 3]:
+            raise KeyboardInterrupt
+        stock(callback, args, state, control)
+
+    monkeypatch.setattr(finetune, "_SECONDS_BETWEEN_CHECKPOINTS", 0)
+    monkeypatch.setattr(finetune._Progress, "on_step_end", count)
+    assert distill("--epochs", 0.4)[0] == 130
+    distill("--epochs", 0.4)
+    assert steps == [1, 2, 3, 3, 4, 5]
+
+
+def test_no_evaluation_prompt_is_trained_on_and_none_that_the_teacher_knows_is_judged(distill, tmp_path):
+    logged, taught = requests(100, 1)[:35], requests(200)[:10]
+    distill("--eval-data", toys.write_examples(tmp_path / "test.jsonl", logged + taught), "--epochs", 0.1)
+    assert stored_report(str(tmp_path / "out")).evaluation["data"] == "35 held-out examples"
+    seen = SeenPrompts.load(str(tmp_path / "out"))
+    assert [seen.has_prompt(parse_example(row)) for row in requests(100, 1)] == [False] * 35 + [True] * 65
+
+
+@pytest.mark.parametrize("n_logs", [0, 300])
+def test_the_command_and_the_callback_ask_their_teacher_the_same(distill, teacher, tmp_path, n_logs):
+    rows, logs = requests(200)[:60], [{"messages": row["messages"][:1]} for row in requests(n_logs, 3)]
+    data = toys.write_examples(tmp_path / "both.jsonl", rows + logs)
+    distill("--data", data, "--epochs", 0.1, "--max-new-tokens", 512)
+    callback = VocabXCallback(teacher=teacher, prompts=logs or None)
+    args = config(tmp_path / "script", max_steps=1)
+    sft(str(teacher), AutoTokenizer.from_pretrained(teacher), rows, args, callbacks=[callback]).train()
+    report = stored_report(str(tmp_path / "out"))
+    assert report.evaluation["data"] == callback.report.evaluation["data"]
+    assert ("sampled from the teacher" in report.evaluation["data"]) == bool(n_logs)
+    assert report.fingerprint == callback.report.fingerprint

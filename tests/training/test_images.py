@@ -164,7 +164,35 @@ def test_the_commands_use_the_images_or_refuse(base, base_folder, vocabx, tmp_pa
     code, _, error = vocabx("export", out, "--format", "gguf", "-o", tmp_path / "blind.gguf")
     assert (code, "trained to read images" in error, (tmp_path / "blind.gguf").exists()) == (2, True, False)
     assert "gguf" not in (out / "README.md").read_text()
-    assert "not shown" in vocabx("distill", *flags[:4], "-o", tmp_path / "student")[2]
+
+
+@pytest.mark.parametrize("is_adapter", [False, True])
+def test_a_teacher_is_shown_the_images_of_its_prompts(vocabx, base, tmp_path, is_adapter):
+    rows, asked = [], []
+    for i in range(40):
+        image, answer = example(i)
+        image.save(tmp_path / f"{i}.png")
+        prompt = [{"role": "user", "content": "Which?"}]
+        rows.append({"prompt": prompt, "completion": [{"role": "assistant", "content": answer}], "images": [image]})
+        parts = [{"type": "image_url", "image_url": {"url": f"{i}.png"}}, {"type": "text", "text": "Which?"}]
+        asked.append({"messages": [{"role": "user", "content": parts}]})
+    lora = LoraConfig(r=16, target_modules="all-linear", modules_to_save=["lm_head"]) if is_adapter else None
+    args = config(tmp_path / "run", max_steps=80, learning_rate=0.01, max_length=None)
+    trainer = sft(str(base), AutoProcessor.from_pretrained(base), Dataset.from_list(rows), args, peft_config=lora)
+    trainer.train()
+    trainer.save_model(tmp_path / "teacher")
+
+    logs, out = toys.write_examples(tmp_path / "logs.jsonl", asked), tmp_path / "out"
+    flags = ("distill", "--model", tmp_path / "teacher", "--data", logs, "-o", out, "--max-new-tokens", 60)
+    assert "Leave out --backend vllm" in vocabx(*flags, "--backend", "vllm")[2]
+    vocabx(*flags, "--epochs", 12, "--learning-rate", 0.01)
+    assert_sees(out)
+    model, processor = AutoModelForImageTextToText.from_pretrained(out), AutoProcessor.from_pretrained(out)
+    turn = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "Which?"}]}]
+    for image, answer in map(example, (50, 51)):
+        text = processor.apply_chat_template(turn, add_generation_prompt=True)
+        ids = model.generate(**processor(text=text, images=[image], return_tensors="pt"), max_new_tokens=8)
+        assert answer in processor.decode(ids[0])
 
 
 def test_the_receipts_example_leaves_a_sound_folder(base, tmp_path, monkeypatch):

@@ -21,7 +21,7 @@ from vocabx_hf.measure.generation import generate, generate_from_inputs, left_pa
 from vocabx_hf.publish.verify import assert_valid
 from vocabx_hf.tokenizer.loading import stored_report
 from vocabx_hf.tokenizer.manifest import is_adapted
-from vocabx_hf.training.stages import answerer, engines, running
+from vocabx_hf.training.stages import answerer, conversion, engines, running
 from vocabx_hf.training.stages.plan import second_stage_steps
 from vocabx_hf.training.token_dropout.backoff import Backoff
 
@@ -136,7 +136,7 @@ def test_the_macros_of_a_prebuilt_vocabulary_back_off_on_own_answers_too(trained
 
 def test_reminders_are_trained_on_in_steps_of_their_own_and_give_no_token(tmp_path, monkeypatch):
     (chat,) = toys.parsed([toys.chat("Go.", "Zebras quietly juggle", None)])
-    rewrite, seen = running.AnswerRewriter.rewrite, []
+    rewrite, seen = conversion.AnswerRewriter.rewrite, []
 
     def with_reminders(*arguments):
         own = rewrite(*arguments)
@@ -147,7 +147,7 @@ def test_reminders_are_trained_on_in_steps_of_their_own_and_give_no_token(tmp_pa
         seen.append(second_stage_steps(*arguments))
         return 1
 
-    monkeypatch.setattr(running.AnswerRewriter, "rewrite", with_reminders)
+    monkeypatch.setattr(conversion.AnswerRewriter, "rewrite", with_reminders)
     monkeypatch.setattr(running, "second_stage_steps", steps)
     trainer = make(tmp_path / "out")
     trainer.train()
@@ -231,8 +231,8 @@ def test_a_run_that_starts_from_an_earlier_control_leaves_it_alone(trained, voca
 
 
 def test_a_worse_model_names_the_control_to_serve(tmp_path, monkeypatch, caplog):
-    compare = running.compare
-    monkeypatch.setattr(running, "compare", lambda *arguments: compare(*arguments) | {"verdict": "worse"})
+    compare = conversion.compare
+    monkeypatch.setattr(conversion, "compare", lambda *arguments: compare(*arguments) | {"verdict": "worse"})
     make(tmp_path / "out", ROWS[:40]).train()
     assert f"Serve {tmp_path / 'out-control'} in its place." in caplog.text
     assert "stage 1 of 2" in caplog.text and "stage 2 of 2" in caplog.text
@@ -246,8 +246,8 @@ def test_more_prompts_get_the_datas_system_prompt_and_leave_the_evaluation_unsee
     options = {"prompts": logs + [row["messages"][0]["content"] for row in evaluation]}
     evaluation = Dataset.from_list(with_system(evaluation))
     trainer = make(tmp_path / "out", with_system(requests(40)), options, eval_dataset=evaluation)
-    answered = running.AnswerRewriter.answered
-    with mock.patch.object(running.AnswerRewriter, "answered", autospec=True, side_effect=answered) as spy:
+    answered = conversion.AnswerRewriter.answered
+    with mock.patch.object(conversion.AnswerRewriter, "answered", autospec=True, side_effect=answered) as spy:
         trainer.train()
     assert [prompt.turn.texts() for prompt in spy.call_args.args[1]] == [["Explain.", log] for log in logs]
     assert stored_report(str(tmp_path / "out")).evaluation["data"].startswith("20 held-out")

@@ -128,15 +128,17 @@ def _plan(
     """The `Plan` of a run in two stages, or None."""
     from vocabx_hf.training.stages.plan import MAX_ANSWERED, N_SAMPLED, Plan, read_prompts, takes_two_stages
 
-    def learn(config: VocabXConfig, own: Any, measured: Any) -> Any:
-        return replace(request, eval_data=None).learn(own, measured, config)
-
     request.learner()  # A bad option fails now.
     shuffled = random.Random(0).sample(examples, min(len(examples), MAX_ANSWERED))
     if not takes_two_stages(shuffled[:N_SAMPLED], request.base, request.config, bool(prompts)):
         return None
     asked = read_prompts(prompts, like=shuffled[:N_SAMPLED])
+    learn = partial(_learn, request)
     return Plan(request.config, learn, request.base, shuffled, output, evaluation, asked, judging, max_length)
+
+
+def _learn(request: flags.BuildRequest, config: VocabXConfig, own: Any, measured: Any) -> Any:
+    return replace(request, eval_data=None).learn(own, measured, config)
 
 
 @flags.takes_build_request
@@ -182,22 +184,34 @@ def distill(
         check_writable(output, overwrite)
         with needs_train_extra("`vocabx distill`"):
             from vocabx_hf.measure.evaluation import Judging
-            from vocabx_hf.training.recipes.distill import Conversion, Search, whole_teacher
+            from vocabx_hf.training.recipes.distill import distill_model, whole_teacher
+            from vocabx_hf.training.stages.plan import Plan
 
         judging = Judging.of(metric, DEFAULT_MARGIN if margin is None else margin, quote_examples)
-        request.model = whole_teacher(request.model, output)
         for source in filter(None, (request.data, request.eval_data)):
             source.prompts_alone = True
         examples = list(request.data)
-        validation = request.eval_data and list(request.eval_data)
-        request.eval_data = None
+        request.model = whole_teacher(request.model, output, any(example.images for example in examples))
         tokenizer = request.learner(config).model.tokenizer
         if tokenizer.chat_template and not plain_prompts:
             _check_not_bare(examples, request.renderer().marker)
 
-        plan = Conversion(config, recipe, samples, max_new_tokens, 1 if margin is None else attempts, judging, backend)
-        search = Search(request.model, request.base, lambda each, data: request.learn(data, config=each), plan, output)
-        report, place = search.run(examples, validation)
+        plan = Plan(
+            config,
+            partial(_learn, request),
+            request.base,
+            [example for example in examples if example.has_answer],
+            output,
+            evaluation=list(request.eval_data or ()),
+            prompts=[example.unanswered() for example in examples if example.awaits_answer],
+            judging=judging,
+            teacher=request.model,
+            max_new_tokens=max_new_tokens,
+            n_samples=samples,
+            max_judged=None,
+        )
+        n_attempts = 1 if margin is None or config.vocabulary else attempts
+        report, place = distill_model(plan, recipe, n_attempts, backend)
 
     print_result(report, as_json)
     print(f"The model and its report are in {place}", file=sys.stderr)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from operator import attrgetter
 from typing import Any
 
@@ -55,6 +55,12 @@ class HeldOut:
                 f"{n_answers - len(unseen):,}, and {len(unseen) - len(distinct):,} repeat an earlier prompt."
             )
         return cls([turn for _, turn in distinct.values()], [number for number, _ in distinct.values()])
+
+    def where(self, keeps: Callable[[Example], bool]) -> HeldOut | None:
+        """With only these turns, or None if there is none."""
+        kept = [at for at, turn in enumerate(self.turns) if keeps(turn)]
+        turns, numbers = [self.turns[at] for at in kept], [self.chat_numbers[at] for at in kept]
+        return replace(self, turns=turns, chat_numbers=numbers) if kept else None
 
     @property
     def n_examples(self) -> int:

@@ -91,7 +91,7 @@ def adapt_model(
             model = load_model(str(folder), "auto", _four_bits(), device_map=device)
         else:
             model = load_for_answering(str(folder))
-        quality, answers = measure_quality(model, _processor(str(folder), job), scored, report, cap)
+        quality, answers = measure_quality(model, processor_for(str(folder), job.examples), scored, report, cap)
         if job.load_in_4bit:
             quality["data"] += ", with the model loaded in 4 bits"
         report.set_quality(quality)
@@ -108,7 +108,7 @@ def _swap_and_train(job: Job, learn: Callable[[], Vocabulary], folder: Path) -> 
     recipe = job.recipe
     with stage("Loading the model"):
         model = load_model(job.name, "auto", _four_bits() if job.load_in_4bit else None)
-    stored_dtype, processor = model.dtype, _processor(job.name, job)
+    stored_dtype, processor = model.dtype, processor_for(job.name, job.examples)
     base = getattr(processor, "tokenizer", processor)
     if getattr(model, "is_quantized", False) and recipe.epochs and not recipe.lora_rank:
         raise VocabXError(f"{job.name} is quantised, so only an adapter can train on it. Pass --lora-rank 16.")
@@ -135,8 +135,8 @@ def _swap_and_train(job: Job, learn: Callable[[], Vocabulary], folder: Path) -> 
     return swap.report, model.device
 
 
-def _processor(name: str, job: Job) -> Any:
-    return load_processor(name) if any(example.images for example in job.examples) else load_tokenizer(name)
+def processor_for(name: str, examples: Sequence[Example]) -> Any:
+    return load_processor(name) if any(example.images for example in examples) else load_tokenizer(name)
 
 
 def _four_bits() -> dict[str, Any]:

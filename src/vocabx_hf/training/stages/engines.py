@@ -102,6 +102,8 @@ class Engines:
 
     @contextmanager
     def _vllm(self, questions: Sequence[Question], limit: int) -> Iterator[Generate]:
+        if any(question.images for question in questions):
+            raise VocabXError("The data holds images, which only transformers is shown. Leave out --backend vllm.")
         requests = [Request(question.prompt, question.is_chat, limit) for question in questions]
         workload = Workload(requests, _VLLM_BATCH, self._dtype, BATCH_TOKENS)
         with closing(Worker(str(self._name), Engine("vllm", prefix_caching=True), workload)) as worker:

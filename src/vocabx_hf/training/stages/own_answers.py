@@ -141,11 +141,12 @@ class AnswerRewriter:
         n_left_out = len(examples) - len(kept)
         return OwnAnswers(rewritten + answered, n_own + len(answered), n_given, n_left_out, [*filter(None, reminders)])
 
-    def answered(self, prompts: Sequence[Prompt], limit: int) -> list[Example]:
+    def answered(self, prompts: Sequence[Prompt], limit: int | None) -> list[Example]:
         """The prompts with the model's answers, which there is no reference to hold to.
 
         Those that repeat themselves or do not stop are left out. If most do, that is the task's or the limit's doing.
         """
+        limit = limit or _DEFAULT_LIMIT
         prompts = [prompt for prompt in prompts if self._can_answer(self._draft(prompt.turn))]
         written = self._answerer.answer(prompts, limit, self._seed)
         n_cut = sum(not each.stopped for each in written)

@@ -31,6 +31,8 @@ from vocabx_hf.vocabulary.learner import BaseModel
 N_SAMPLED = 300
 # The most examples that a model answers itself. More would add few phrases, and outlast the training.
 MAX_ANSWERED = 50_000
+# These cost the verdict a small part of what the own answers cost.
+_MAX_JUDGED = 1_000
 # Below this share of the answers' text, fusing prose less costs less than a second stage does.
 _MIN_PROSE_SHARE = 0.1
 # The second stage is as long as the first, but at most one epoch or, if that is more, this many steps.
@@ -66,6 +68,11 @@ class Plan:
     """A model or its name, which stands in for the first stage."""
     cache: Path | None = None
     """Where the model's answers are kept, if not beside the output."""
+    max_new_tokens: int | None = None
+    """The most tokens in one of the model's answers. By default the data says."""
+    n_samples: int = 0
+    """More answers to sample for each prompt."""
+    max_judged: int | None = _MAX_JUDGED
     protections: Protections = field(init=False)
 
     def __post_init__(self) -> None:

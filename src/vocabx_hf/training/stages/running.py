@@ -9,7 +9,6 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -18,15 +17,11 @@ from transformers import DefaultFlowCallback, PrinterCallback, ProgressCallback
 from transformers.trainer_utils import IntervalStrategy, SaveStrategy, TrainOutput
 
 from vocabx_hf.corpus.examples import Example
-from vocabx_hf.corpus.rendering.render import Renderer
-from vocabx_hf.corpus.seen import PromptKey, SeenPrompts
 from vocabx_hf.errors import VocabXError
-from vocabx_hf.folders import ANSWERS_FILE, work_folder
+from vocabx_hf.folders import work_folder
 from vocabx_hf.folders.writing import can_write
 from vocabx_hf.hints import AnyTrainer
-from vocabx_hf.measure.evaluation import compare
 from vocabx_hf.measure.generation import LengthLimit, generate_answers
-from vocabx_hf.measure.held_out import HeldOut, split_by_prompt
 from vocabx_hf.measure.scoring import Answer
 from vocabx_hf.model.hardware import is_sharded
 from vocabx_hf.model.head import evaluating
@@ -41,19 +36,15 @@ from vocabx_hf.training.labels import training_data
 from vocabx_hf.training.processes import run_on_main, say
 from vocabx_hf.training.saving.export import Outputs
 from vocabx_hf.training.saving.resume import checkpoint_to_resume, latest_checkpoint, method_of, tokenize_again
-from vocabx_hf.training.stages.answerer import Answerer, Prompt, identity_of
+from vocabx_hf.training.stages.answerer import Answerer, identity_of
+from vocabx_hf.training.stages.conversion import Conversion
 from vocabx_hf.training.stages.engines import Engines
 from vocabx_hf.training.stages.first_stage import FirstStage
-from vocabx_hf.training.stages.own_answers import AnswerRewriter
 from vocabx_hf.training.stages.plan import Plan, explain_one_stage, for_given_answers, second_stage_steps
 from vocabx_hf.training.swap import Swap, announce, swap_in_trainer
 
 # The second stage starts from weights that are right already. The new embeddings have a rate of their own.
 SECOND_STAGE_RATE = 1 / 3
-# These cost the verdict a small part of what the own answers cost.
-_MAX_JUDGED = 1_000
-# Without evaluation data, this many training examples at most are kept out of the second stage, to look for damage.
-_MAX_SET_ASIDE = 200
 _PROGRESS_CALLBACKS = (DefaultFlowCallback, PrinterCallback, ProgressCallback)
 
 Fit = Callable[[Path | None], TrainOutput]
@@ -67,8 +58,7 @@ class Stages:
         self._result: TrainOutput | None = None
         self._examples: Sequence[Example] | None = None
         """What the new vocabulary trains on, once it has been swapped in."""
-        self._judged: tuple[HeldOut, LengthLimit, list[Answer]] | None = None
-        """The turns that the verdict rests on, their longest answer, and the control's answers."""
+        self._conversion: Conversion | None = None
         self._control = "the teacher"
 
     def train(self, fit: Fit, resume: str | bool | None) -> TrainOutput:
@@ -100,18 +90,17 @@ class Stages:
 
     def judge(self) -> None:
         """Put the verdict in the report of the exported model. If that is sharded, every process calls this."""
-        if self._judged is None:
-            return
-        trainer, plan, (held_out, cap, control) = self._trainer, self._plan, self._judged
-        with evaluating(trainer.model), trainer.accelerator.autocast():
-            adapted = generate_answers(
-                trainer.model, trainer.processing_class, held_out.turns, cap, "Judging the model"
-            )
-        if trainer.args.should_save and self._swap.report:
-            answers_file = work_folder(plan.output) / ANSWERS_FILE
-            result = compare(str(self._outputs.folder), held_out, control, adapted, plan.judging, answers_file)
-            self._swap.report.evaluation = result
-            advice = f" Serve {self._control} in its place." if self._swap.report.is_worse else ""
+        trainer, report = self._trainer, self._swap.report
+
+        def answer(turns: Sequence[Example], cap: LengthLimit) -> list[Answer]:
+            with evaluating(trainer.model), trainer.accelerator.autocast():
+                return generate_answers(trainer.model, trainer.processing_class, turns, cap, "Judging the model")
+
+        folder = self._outputs.folder if trainer.args.should_save else None
+        result = self._conversion and self._conversion.judge(answer, folder)
+        if result and report:
+            report.evaluation = result
+            advice = f" Serve {self._control} in its place." if report.is_worse else ""
             say(verdict_sentence(result) + advice)
 
     def clean_up(self) -> None:
@@ -194,57 +183,13 @@ class Stages:
         """Have the control answer, learn the vocabulary from its answers, and swap that in."""
         trainer, plan, model = self._trainer, self._plan, engines.model
         answerer = Answerer(engines, identity, plan.cache or work_folder(plan.output))
-        examples, held_out = self._set_aside()
         context = context_of(model) if isinstance(model, str) else context_length(model)
         max_length = min(plan.max_length or trainer.args.max_length or sys.maxsize, context or sys.maxsize)
         with trainer.accelerator.autocast():
-            rewriter = AnswerRewriter(answerer, plan.protections, max_length)
-            own = rewriter.rewrite(examples, self._more_prompts(held_out))
-            measured = held_out and self._answer_for_verdict(answerer, held_out, max_length)
-        say(own.summary)
-        self._swap.seen |= SeenPrompts.of(own.examples[len(examples) - own.n_left_out :], Renderer(plan.base.tokenizer))
-        config = replace(plan.config, own_answers=own.are_enough)
-        self._swap_in(config, own.examples, measured or None, checkpoint)
-        self._examples = own.training_examples
-
-    def _set_aside(self) -> tuple[Sequence[Example], HeldOut | None]:
-        """(the examples for the second stage, the turns to judge on)."""
-        plan, seen, renderer = self._plan, self._swap.seen, Renderer(self._plan.base.tokenizer)
-        unseen = [each for each in plan.evaluation if any(not seen.has_prompt(turn) for turn in each.turns())]
-        if unseen := [each for each in unseen if not seen.has_text(each, renderer)]:
-            return plan.examples, HeldOut.of(unseen[:_MAX_JUDGED], seen, renderer)
-        answered = [example for example in plan.examples if any(example.turns())]
-        if len({PromptKey.of(example).whole for example in answered[:_MAX_SET_ASIDE]}) < 2:
-            return plan.examples, None
-        aside = split_by_prompt(answered, plan.config.seed)[1][:_MAX_SET_ASIDE]
-        held_out = HeldOut.of(aside, SeenPrompts(), renderer)
-        numbers = set(map(id, aside))
-        kept = [example for example in plan.examples if id(example) not in numbers]
-        return kept, replace(held_out, description="examples that the control trained on", is_unseen=False)
-
-    def _more_prompts(self, held_out: HeldOut | None) -> list[Prompt]:
-        """Less those of the evaluation, which is often drawn from the same logs."""
-        plan = self._plan
-        if not plan.prompts:
-            return []
-        judged = [*plan.evaluation, *(held_out.turns if held_out else ())]
-        reserved = SeenPrompts.of(judged, Renderer(plan.base.tokenizer))
-        return [Prompt(prompt) for prompt in plan.prompts if not reserved.has_prompt(prompt)]
-
-    def _answer_for_verdict(self, answerer: Answerer, held_out: HeldOut, max_length: int) -> list[Example]:
-        """Returns the turns with the control's answers, on which the saving is measured too."""
-        tokenizer, renderer = answerer.tokenizer, answerer.renderer
-        lengths = (len(tokenizer.encode(renderer.question(turn).prompt, verbose=False)) for turn in held_out.turns)
-        fitting = [at for at, length in enumerate(lengths) if length < max_length]
-        if not fitting:
-            return []
-        turns = [held_out.turns[at] for at in fitting]
-        held_out = replace(held_out, turns=turns, chat_numbers=[held_out.chat_numbers[at] for at in fitting])
-        cap = LengthLimit.of(self._plan.base.tokenizer, turns)
-        control = answerer.answers_to_judge(turns, cap)
-        self._judged = held_out, cap, control
-        pairs = zip(turns, control, strict=True)
-        return [turn.answered(each.text) for turn, each in pairs if each.stopped and each.text.strip()]
+            self._conversion = conversion = Conversion(plan, answerer, self._swap.seen, max_length)
+        self._swap.seen |= conversion.seen
+        self._swap_in(conversion.config, conversion.own.examples, conversion.measured or None, checkpoint)
+        self._examples = conversion.own.training_examples
 
     def _swap_in(
         self, config: Any, examples: Sequence[Example], measured: Sequence[Example] | None, checkpoint: Path | None
