@@ -448,3 +448,16 @@ def test_a_float32_model_answers_with_bfloat16_activations_only_under_that_autoc
         assert set(dtypes) == {expected}
         model(torch.tensor([[600]]))
     assert dtypes[-1] == torch.float32
+
+
+@pytest.mark.parametrize("has_evaluation", [False, True])
+def test_a_rendered_prompt_that_was_trained_on_is_not_held_out_with_another_answer(has_evaluation, tmp_path):
+    def rendered(rows, ending=""):
+        pairs = (row["messages"] for row in rows)
+        return [{"text": f"{asked['content']}\n### Answer: {answer['content']}{ending}"} for asked, answer in pairs]
+
+    evaluation = Dataset.from_list(rendered(requests(60)[:15] + requests(20, 1), " Thank you."))
+    trainer = make(tmp_path / "out", rendered(requests(60)), eval_dataset=evaluation if has_evaluation else None)
+    trainer.train()
+    expected = "20 held-out examples" if has_evaluation else "6 examples that the control trained on"
+    assert stored_report(str(tmp_path / "out")).evaluation["data"] == expected

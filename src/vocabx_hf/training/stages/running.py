@@ -17,6 +17,8 @@ from transformers import DefaultFlowCallback, PrinterCallback, ProgressCallback
 from transformers.trainer_utils import IntervalStrategy, SaveStrategy, TrainOutput
 
 from vocabx_hf.corpus.examples import Example
+from vocabx_hf.corpus.rendering.render import Renderer
+from vocabx_hf.corpus.seen import SeenPrompts
 from vocabx_hf.errors import VocabXError
 from vocabx_hf.folders import work_folder
 from vocabx_hf.folders.writing import can_write
@@ -185,8 +187,10 @@ class Stages:
         answerer = Answerer(engines, identity, plan.cache or work_folder(plan.output))
         context = context_of(model) if isinstance(model, str) else context_length(model)
         max_length = min(plan.max_length or trainer.args.max_length or sys.maxsize, context or sys.maxsize)
+        # The plan has found the prompts of texts that came rendered, which the swap knows only as wholes.
+        taught = self._swap.seen | SeenPrompts.of(plan.examples, Renderer(plan.base.tokenizer))
         with trainer.accelerator.autocast():
-            self._conversion = conversion = Conversion(plan, answerer, self._swap.seen, max_length)
+            self._conversion = conversion = Conversion(plan, answerer, taught, max_length)
         self._swap.seen |= conversion.seen
         self._swap_in(conversion.config, conversion.own.examples, conversion.measured or None, checkpoint)
         self._examples = conversion.own.training_examples
