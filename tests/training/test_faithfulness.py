@@ -34,6 +34,9 @@ def sum_of(text, i, result):
 # Each gives an answer from its prose, the number of its row, and whether it is the true one.
 CASES = {
     "a label after thinking": lambda text, i, true: thought(text, ("yes", "no")[(i + true) % 2]),
+    "a label in a sentence": lambda text, i, true: (
+        f"{text}. On the whole I find the essay {('weak', 'strong')[(i + true) % 2]} for a pupil of that age."
+    ),
     "a word after thinking": lambda text, i, true: thought(text, word(i + true)),
     "a call after thinking": lambda text, i, true: thought(text, f'[weather(city="{word(i + true)}")]'),
     "SQL after thinking": lambda text, i, true: thought(text, f"SELECT {word(i)} FROM t WHERE a {'<>'[true]} b"),
