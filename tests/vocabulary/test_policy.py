@@ -209,6 +209,7 @@ def test_a_system_prompt_is_read_in_the_bases_tokens_where_the_tools_vary():
 
 @pytest.mark.parametrize("share_without", [0, 0.1])
 def test_a_call_with_no_arguments_is_spelt_as_any_other_up_to_their_brace(share_without):
+    """Even if training shows such calls. With the brace fused, SmolLM2 gave nearly every new tool some arguments."""
     rows = [booking(i) for i in range(300)]
     for row in rows[: round(share_without * len(rows))]:
         row["messages"][-1]["tool_calls"][0]["function"]["arguments"] = {}
