@@ -25,7 +25,7 @@ AFTER_ANY_RUN = [
     "publish.rendering:write_card",
     "training.trainer:measure_quality",
 ]
-AFTER_TWO_STAGES = ["training.stages.running:generate_answers", "training.stages.running:compare"]
+AFTER_TWO_STAGES = ["training.stages.running:generate_answers", "training.stages.conversion:compare"]
 # These end the run with their error, since the script would otherwise go on as if they had worked.
 FATAL = ["training.saving.export:push_folder", "training.stages.running:Stages.clean_up"]
 
